@@ -10,62 +10,29 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch.library import _scoped_library, fallthrough_kernel
+from torch.library import _scoped_library
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import linear
 
-from framecost.bench.workload.call import map_tensors
-from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
+from framecost.bench.estimating.cuda_attention import Attention
+from framecost.bench.estimating.cuda_autocast import autocast_kernels
+from framecost.bench.estimating.cuda_device import CudaDevice
+from framecost.bench.estimating.cuda_fast_path import FastPath
+from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu, replacing_fast_path
 
 aten = torch.ops.aten
-# The next three lists of operators are from torch's ATen/autocast_mode.h. The CPU's autocast leaves all of their
-# operators alone. CUDA's autocast converts the inputs of those in this first list to float32.
-_IN_FLOAT32 = """acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 logsumexp reciprocal rsqrt softplus
-    pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor layer_norm native_layer_norm group_norm rms_norm cosine_similarity
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
-    upsample_trilinear3d"""
-# CUDA's autocast asks these for a result in float32.
-_RESULT_IN_FLOAT32 = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList linalg_vector_norm"
-# CUDA's autocast converts the inputs of these to half precision.
-_IN_HALF = "einsum mv addmv addr lstm_cell gru_cell"
-# The CPU's autocast runs these in float32, and CUDA's leaves them alone.
-_NOT_CAST = """avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d replication_pad3d"""
-_HALF_TYPES = (torch.float16, torch.bfloat16)
-# CUDA's memory-efficient attention needs each head's width to be a multiple of this many bytes.
-_ALIGNMENT_BYTES = 16
-# Flash attention takes heads of up to this many elements.
-_WIDEST_FLASH_HEAD = 256
+# An operator's replacement is registered under each of these. Under inference_mode, counting calls the last directly.
+_DISPATCH_KEYS = ("CPU", "AutogradCPU", "CompositeImplicitAutograd")
 
 
-def _without_autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCPU)):
-        return operator(*args, **kwargs)
-
-
-def _with_inputs_in(dtype: torch.dtype, operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run an operator with its floating-point inputs converted to `dtype`."""
-
-    def convert(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    args, kwargs = map_tensors(convert, (args, kwargs))
-    return _without_autocast(operator, *args, **kwargs)
-
-
-def _with_float32_result(operator: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Ask an operator for a float32 result, if its input is in half precision and its caller has named no dtype."""
-    if tensor.dtype not in _HALF_TYPES or "dtype" in kwargs or any(isinstance(arg, torch.dtype) for arg in args):
-        return _without_autocast(operator, tensor, *args, **kwargs)
-    if operator is aten.softmax.int:
-        # With this last argument, CUDA's kernel reads half precision and writes float32, and makes no copy between.
-        return aten._softmax(tensor, *args, True)
-    return _without_autocast(operator, tensor, *args, **kwargs, dtype=torch.float32)
+def _softmax(tensor: Tensor, axis: int, dtype: torch.dtype | None = None) -> Any:
+    """Run softmax as CUDA does. Its kernel can read float16 and write float32, with no copy between."""
+    widens = (tensor.dtype, dtype) == (torch.float16, torch.float32)
+    return aten._softmax(tensor if widens or dtype is None else tensor.to(dtype), axis, widens)
 
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
@@ -79,12 +46,16 @@ class CudaRules:
 
     def __init__(self, *, has_flash: bool = True) -> None:
         self.has_flash = has_flash
-        # Whether the model has run an attention that only the flash kernel can fuse. If so, GPUs with and without that
-        # kernel would run different operators.
-        self.flash_mattered = False
+        self.device = CudaDevice(is_ampere_or_later=has_flash)
+        self._attention_differs_before_ampere = False
         # This maps the bytes of a recurrent layer's hidden-to-hidden weight to the number of time steps that read such
         # a weight. The caller estimates the time of those steps from it.
         self.recurrent_steps: Counter[int] = Counter()
+
+    @property
+    def flash_mattered(self) -> bool:
+        """Whether the model would run differently on GPUs with and without flash attention, which came with Ampere."""
+        return self._attention_differs_before_ampere or self.device.generation_was_read
 
     def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
         """Stand in for cuDNN's recurrent layers, which take a whole sequence at once.
@@ -119,81 +90,38 @@ class CudaRules:
         final_states = [initial.to(sequence.dtype) + sequence.mean() for initial in states]
         return sequence, *final_states
 
-    def _can_fuse(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-        """Whether CUDA would run this attention in a fused kernel, which never stores the matrix of scores."""
-        # Every fused kernel needs (batch, heads, tokens, width) tensors of one batch size, with a contiguous last axis.
-        tensors = (query, key, value)
-        if any(tensor.dim() != 4 or tensor.stride(-1) != 1 or len(tensor) != len(query) for tensor in tensors):
-            return False
-        is_aligned = all(tensor.shape[-1] * tensor.element_size() % _ALIGNMENT_BYTES == 0 for tensor in tensors)
-        has_equal_heads = query.shape[1] == key.shape[1]
-        # The model may have switched a kernel off, with torch.nn.attention.sdpa_kernel.
-        if is_aligned and has_equal_heads and torch.backends.cuda.mem_efficient_sdp_enabled():
-            return True
-        # Only flash attention takes heads whose width is not aligned, or fewer heads of keys than of queries.
-        suits_flash = query.dtype in _HALF_TYPES and mask is None and query.shape[-1] <= _WIDEST_FLASH_HEAD
-        suits_flash &= torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
-        self.flash_mattered |= suits_flash
-        return suits_flash and self.has_flash
+    def _choose_kernel(self, attention: Attention) -> SDPBackend:
+        self._attention_differs_before_ampere |= attention.differs_before_ampere()
+        return attention.kernel(is_ampere_or_later=self.has_flash)
 
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None = None,
-        dropout: float = 0,
-        is_causal: bool = False,
-        **settings: Any,
-    ) -> Any:
-        """Run scaled_dot_product_attention as CUDA does.
-
-        CUDA's fused kernels also take dropout and a learnt mask, for which the CPU would store every score.
-        """
-        is_fused = self._can_fuse(query, key, value, mask)
-        inputs = (query, key, value)
-        if mask is not None and mask.dtype == torch.bool:
-            # torch turns a boolean mask into one of floats. Only its size matters here, since it has no values.
-            mask = query.new_empty(mask.shape).masked_fill_(mask, 0)
-        if not is_fused:
-            return aten._scaled_dot_product_attention_math(*inputs, mask, dropout, is_causal, **settings)[0]
-        bias = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
-        # In training, the kernel also keeps the log-sum-exp of the scores, for its backward pass.
-        is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        # The memory-efficient kernel stands in for every fused kernel, flash attention included.
-        return aten._scaled_dot_product_efficient_attention(*inputs, bias, is_trained, dropout, is_causal)[0]
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Run scaled_dot_product_attention as CUDA does."""
+        given = Attention(*args, **kwargs)
+        batched = given.with_batch_axis()
+        output = batched.run(self._choose_kernel(batched))
+        return output if batched is given else output.squeeze(0)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Apply the rules in a `with` block. They affect every thread, so use them only in a worker process."""
-        casts: dict[str, Callable[..., Any]] = {
-            _IN_FLOAT32: partial(_with_inputs_in, torch.float32),
-            _RESULT_IN_FLOAT32: _with_float32_result,
-            _IN_HALF: lambda *args, **kwargs: _with_inputs_in(torch.get_autocast_dtype("cpu"), *args, **kwargs),
+        replacements: dict[str, Callable[..., Any]] = {
+            "dropout": _dropout,
+            "softmax.int": _softmax,
+            "scaled_dot_product_attention": self._attention,
         }
-        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            replacements[f"{layer}.input"] = self._recurrent
         # Warnings are ignored because torch gives one for each kernel that is replaced.
         with (
             warnings.catch_warnings(action="ignore"),
             _scoped_library("aten", "IMPL") as library,
             cuda_autocast_on_cpu(),
+            replacing_fast_path(FastPath(self._choose_kernel).functions()),
         ):
-            for names, cast in casts.items():
-                for name in names.split():
-                    base_name, _, overload = name.partition(".")
-                    operator = getattr(getattr(aten, base_name), overload or "default")
-                    library.impl(name, partial(cast, operator), "AutocastCPU")
-            for name in _NOT_CAST.split():
-                # A fallthrough kernel makes the dispatcher skip autocast for the operator.
-                library.impl(name, fallthrough_kernel, "AutocastCPU")
-            for dispatch_key in ("CPU", "AutogradCPU"):
-                for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-                    library.impl(f"{layer}.input", self._recurrent, dispatch_key)
-                library.impl("dropout", _dropout, dispatch_key)
-                library.impl("scaled_dot_product_attention", self._attention, dispatch_key)
-            # The fast path of nn.MultiheadAttention is a single operator, which would hide the allocations inside it.
-            torch.backends.mha.set_fastpath_enabled(False)
-            try:
+            for name, kernel in autocast_kernels().items():
+                library.impl(name, kernel, "AutocastCPU")
+            for name, kernel in replacements.items():
+                for dispatch_key in _DISPATCH_KEYS:
+                    library.impl(name, kernel, dispatch_key)
+            with self.device.pretended():
                 yield
-            finally:
-                torch.backends.mha.set_fastpath_enabled(had_fast_path)

@@ -8,6 +8,7 @@ totals. `CudaRules` makes torch choose on the CPU the operators and dtypes that 
 """
 
 from collections import Counter
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from framecost.bench.counting.dispatch import shapes_only
 from framecost.bench.counting.formulas import bytes_written, may_have_macs, touches_no_values
 from framecost.bench.counting.memory import LiveMemory, MemoryUse
 from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
+from framecost.bench.estimating.cuda_device import CudaDevice
+from framecost.bench.estimating.cuda_globals import globals_recomputed
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.records.case import Case
@@ -28,6 +31,7 @@ from framecost.bench.workload.call import Call, loss_of, tensors_in
 from framecost.bench.workload.holdings import restoring_state
 from framecost.models.modes import set_training
 from framecost.models.outside.video_language import VideoLanguage
+from framecost.models.registry import lookup
 
 # CUDA's caching allocator rounds each tensor up to a multiple of this size.
 _CUDA_BLOCK_BYTES = 512
@@ -211,8 +215,16 @@ def on_the_cpu(case: Case) -> Case:
 
 def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
     """Build the case without values, and replay it. Its peak includes the weights."""
-    workload = build_shapes(on_the_cpu(case))
-    skip_copies(workload.module, leaves_out_copies(case))
-    replay = replay_call(workload.call(), case, has_flash=has_flash)
+    device = CudaDevice(is_ampere_or_later=has_flash)
+    with ExitStack() as stack:
+        # A user's code may also look for a GPU while its file is imported, and while it builds the model.
+        is_users = lookup(case.model).origin == "user"
+        with device.pretended() if is_users else nullcontext():
+            if is_users:
+                stack.enter_context(globals_recomputed())
+            workload = build_shapes(on_the_cpu(case))
+        skip_copies(workload.module, leaves_out_copies(case))
+        replay = replay_call(workload.call(), case, has_flash=has_flash)
+    replay.flash_mattered |= device.generation_was_read
     replay.peak += _weight_bytes(workload)
     return replay

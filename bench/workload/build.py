@@ -210,8 +210,8 @@ def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _under_autocast(case: Case, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # `product_type` is the dtype in which the case multiplies matrices, such as "bfloat16".
-    with torch.autocast(case.device, getattr(torch, case.product_type())):
+    # None stands for the device's default, which a replay under CUDA's rules changes to float16.
+    with torch.autocast(case.device, torch.bfloat16 if case.dtype == "autocast-bf16" else None):
         return forward(*args, **kwargs)
 
 

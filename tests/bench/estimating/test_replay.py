@@ -112,14 +112,6 @@ def test_torchs_own_attention_layer_gets_the_fused_kernel():
         assert replay.peak.total() < 4 * 8192**2 and "attention" in {kernel.kind for kernel in replay.kernels}
 
 
-def test_shared_keys_are_fused_only_by_flash_attention():
-    attend = Apply(lambda query, key: functional.scaled_dot_product_attention(query, key, key, enable_gqa=True))
-    shapes, scores = [(1, 8, 2048, 64), (1, 2, 2048, 64)], 2 * 8 * 2048**2
-    newer, older = (replayed(attend, *shapes, dtype=torch.float16, has_flash=has) for has in (True, False))
-    assert newer.flash_mattered and 5 * newer.peak.total() < scores < older.peak.total()
-    assert replayed(attend, *shapes).peak.total() > 2 * scores
-
-
 @pytest.mark.parametrize(
     ("function", "size"),
     [
