@@ -35,6 +35,7 @@ from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
 from framecost.models.layouts import FIVE_AXES, FOLDED, TOKENS
 from framecost.models.modes import Stream, steps_with_state
+from framecost.models.outside.quantised_config import why_size_is_unknown
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 
@@ -233,10 +234,12 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
         params = cost.params
         # This adds the peak of the tensors that the call allocates, with the optimiser's state if it trains.
         memory_bytes += cost._memory.peak(case.optimizer).total()
+    size_doubt = why_size_is_unknown(workload.module)
     return Counts(
         params=params,
         trainable_params=sum(weight.numel() for weight in workload.module.parameters() if weight.requires_grad),
-        estimated_memory_mb=memory_bytes / 1e6,
+        estimated_memory_mb=None if size_doubt else memory_bytes / 1e6,
+        doubts={"estimates": size_doubt} if size_doubt else {},
         own_inputs=_input_shapes(workload.plain) if workload.own_inputs else None,
     )
 

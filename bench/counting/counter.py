@@ -18,6 +18,7 @@ from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import Call, loss_of
 from framecost.bench.workload.holdings import frozen_graphs, quantised_weights, restoring_state
+from framecost.bench.workload.stored_weights import parameter_count
 from framecost.errors import InputError
 from framecost.models.modes import set_training
 from framecost.models.outside.video_language import Cache, VideoLanguage
@@ -60,7 +61,7 @@ class Cost:
 def params_of(module: nn.Module) -> int:
     """Count a module's parameters, with the packed weights of quantised layers, which `parameters()` leaves out."""
     packed = (weight for layer in module.modules() for weight in quantised_weights(layer))
-    return sum(tensor.numel() for tensor in (*module.parameters(), *packed))
+    return parameter_count(module) + sum(weight.numel() for weight in packed)
 
 
 def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "running"]) -> Cost:

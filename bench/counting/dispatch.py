@@ -21,8 +21,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framecost.bench.counting.known_results import KnownResults
+from framecost.bench.counting.quantised import prepare_bitsandbytes, prepare_layerwise_casting
 from framecost.bench.workload.call import map_tensors, tensors_in
-from framecost.bench.workload.holdings import tensors_of
+from framecost.bench.workload.holdings import stored_tensors_of, tensors_of
+from framecost.bench.workload.stored_weights import is_wrapper
 
 # The key under which the dispatcher keeps the kernels that only call other operators.
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
@@ -40,6 +42,14 @@ def _arguments_by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     """Name an operator's arguments as its schema does."""
     names = (argument.name for argument in func._schema.arguments)
     return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _has_wrapper(types: Iterable[Any]) -> bool:
+    """Whether one of these subclasses of Tensor wraps plain tensors, as a jagged tensor or a weight of torchao does.
+
+    A mode must then decline the operator. The subclass runs other operators on its plain tensors, which the mode sees.
+    """
+    return any(each is not FakeTensor and each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types)
 
 
 class BaseDispatchMode(TorchDispatchMode):
@@ -73,11 +83,8 @@ class OperatorWatcher(BaseDispatchMode):
             if func.name() == "flex_attention":
                 arguments = dict(zip(("query", "key", "value"), args, strict=False))
             return self.watch(f"higher_order::{func.name()}", arguments, run)
-        for tensor_type in types:
-            if tensor_type is not FakeTensor and tensor_type.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                # This subclass wraps plain tensors, as a jagged tensor does. When the mode declines the operator, the
-                # subclass runs other operators on those plain tensors, and the mode then sees them.
-                return NotImplemented
+        if _has_wrapper(types):
+            return NotImplemented
         # Operators in "prim" only ask for a tensor's device or layout.
         if func.namespace == "prim":
             return run()
@@ -122,7 +129,7 @@ class ShapesOnly(BaseDispatchMode):
         # tensors, and of any that the model meant to write fake values into. This dict keeps each storage alive, so
         # that no other storage can get its id.
         self._opaque_storages: dict[int, torch.UntypedStorage] = {}
-        self._make_opaque(tensors_of(module))
+        self._make_opaque(stored_tensors_of(module))
 
     def _make_opaque(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -185,6 +192,8 @@ class ShapesOnly(BaseDispatchMode):
         # Operators in "prim" only ask for a tensor's device or layout.
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        if _has_wrapper(types):
+            return NotImplemented
         if func is torch.ops.aten.cudnn_grid_sampler.default:
             # cuDNN's sampler cannot run on fake tensors. It equals torch's own with these three settings: bilinear
             # interpolation, zeros outside the image, and aligned corners.
@@ -220,7 +229,9 @@ class ShapesOnly(BaseDispatchMode):
 
 def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
     """Swap each of the module's tensors on the meta device for a fake one. Tied weights stay tied."""
-    fakes = {id(tensor): mode.fake(tensor) for tensor in tensors_of(module) if tensor.is_meta}
+    # A wrapper stays, since it would lose its operators. Its parts are made fake when those operators use them.
+    on_meta = (tensor for tensor in tensors_of(module) if tensor.is_meta and not is_wrapper(tensor))
+    fakes = {id(tensor): mode.fake(tensor) for tensor in on_meta}
     for layer in module.modules():
         if isinstance(layer, nn.RNNBase):
             # On CUDA, flatten_parameters reads the addresses of the weights, and fake weights have none.
@@ -245,7 +256,9 @@ def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
         # A kernel that bypasses the dispatcher asks for a tensor's address. It must get an error, not a null pointer.
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             mode = ShapesOnly(module, device)
+            prepare_bitsandbytes(module, mode.fake)
             _fake_meta_tensors(module, mode)
+            prepare_layerwise_casting(module)
             yield mode
     finally:
         logger.disabled = was_disabled

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tag, Tensor, nn
 
+from framecost.bench.counting.quantised import QUANTISED_PRODUCTS, only_converts, product_macs
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
 
@@ -140,7 +141,7 @@ def _same_formula(names: str, formula: Formula, namespace: str = "aten") -> dict
 
 
 _QUANTISED_FORMULAS = {
-    **_same_formula("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu", _product("self")),
+    **dict.fromkeys(QUANTISED_PRODUCTS, product_macs),
     **_same_formula(
         """linear linear_relu linear_leaky_relu linear_tanh linear_dynamic linear_relu_dynamic linear_dynamic_fp16
         linear_relu_dynamic_fp16 matmul""",
@@ -177,7 +178,7 @@ ATTENTION_FORMULAS = _FUSED_ATTENTION | _same_formula(
     "_native_multi_head_attention _transformer_encoder_layer_fwd", _multi_head_products
 )
 FORWARD_FORMULAS: dict[str, Formula] = {
-    **_same_formula("mm bmm mv dot vdot _int_mm _scaled_mm mkldnn_linear", _product("self")),
+    **_same_formula("mm bmm mv dot vdot mkldnn_linear", _product("self")),
     **_same_formula("addmm addmm_ _addmm_activation", _product("mat1")),
     **_same_formula("addmv addmv_", _product("mat")),
     **_same_formula("baddbmm baddbmm_", _product("batch1")),
@@ -237,6 +238,8 @@ def may_have_macs(operator: str) -> bool:
     namespace, _, name = operator.partition("::")
     if namespace in _KNOWN_NAMESPACES:
         return bool(_NAMES_OF_PRODUCTS.search(name)) and not _MISLEADING_NAMES.search(name)
+    if only_converts(operator):
+        return False
     # oneDNN's "reorder" operators only convert weights to its own memory layout.
     return not operator.startswith("mkldnn::_reorder") and namespace not in BOOKKEEPING_NAMESPACES
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from framecost.bench.counting.formulas import bytes_written
+from framecost.bench.counting.quantised import cpu_product_scratch
 from framecost.bench.workload.call import storages_in
 from framecost.models.parts.mamba import SCRATCH_BYTES
 
@@ -46,9 +47,9 @@ def _onednn_copy_bytes(tensor: torch.Tensor) -> int:
 
 
 def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
-    """The scratch space of a convolution on the CPU. That of any other operator is small, and is taken to be 0."""
+    """The scratch space of a convolution or a quantised product on the CPU. Any other operator's is taken to be 0."""
     if name not in ("aten::convolution", "aten::convolution_backward"):
-        return 0
+        return cpu_product_scratch(name, arguments, result)
     features = arguments["input"]
     weight = arguments["weight"]
     # In the backward pass, the output's gradient has the output's shape.

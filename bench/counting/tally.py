@@ -42,7 +42,7 @@ from framecost.bench.counting.memory import LiveMemory, MemoryUse
 from framecost.bench.counting.thread_patches import noticing_other_threads
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import MarkedTensors, tensors_in
-from framecost.bench.workload.holdings import tensors_of, uncompiled
+from framecost.bench.workload.holdings import stored_tensors_of, uncompiled
 from framecost.bench.workload.torch_patches import replacing_forwards
 from framecost.models.outside.video_language import Cache
 from framecost.models.parts.mamba import ELEMENTWISE_OPERATORS
@@ -174,7 +174,7 @@ class Tally(OperatorWatcher):
         # such tensors, so the work of computing them is also added up apart. `fixed_macs` is that part of `macs`, and
         # `fixed_operations` is that part of the property `operations`. `_fixed` is the set of such tensors, which
         # starts with those that the module holds.
-        self._fixed = MarkedTensors(tensors_of(module))
+        self._fixed = MarkedTensors(stored_tensors_of(module))
         self.fixed_macs = 0
         self.fixed_operations = 0
 

@@ -261,6 +261,8 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
         return withheld(
             f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
         )
+    if replay.size_doubt:
+        return withheld(replay.size_doubt)
     # A model that reads random numbers may choose its layers by them, and one replay then does not stand for all calls.
     if replay.reads_random_numbers:
         cpu_case = on_the_cpu(case)

@@ -19,6 +19,7 @@ from torch import nn
 from framecost.bench.counting.dispatch import shapes_only
 from framecost.bench.counting.formulas import bytes_written, may_have_macs, touches_no_values
 from framecost.bench.counting.memory import LiveMemory, MemoryUse
+from framecost.bench.counting.quantised import QUANTISED_PRODUCTS, cuda_scratch
 from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
 from framecost.bench.estimating.cuda_device import CudaDevice
 from framecost.bench.estimating.cuda_globals import globals_recomputed
@@ -29,12 +30,16 @@ from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copie
 from framecost.bench.workload.build import Workload, build_shapes
 from framecost.bench.workload.call import Call, loss_of, tensors_in
 from framecost.bench.workload.holdings import restoring_state
+from framecost.bench.workload.stored_weights import bitsandbytes_layers, stored_parts
 from framecost.models.modes import set_training
+from framecost.models.outside.quantised_config import why_size_is_unknown
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 
 # CUDA's caching allocator rounds each tensor up to a multiple of this size.
 _CUDA_BLOCK_BYTES = 512
+# The data sheets' rates do not hold for quantised kernels, so this stands among the work of unknown cost.
+_QUANTISED_WORK = "products with quantised weights"
 
 
 class _OptimiserStep(NamedTuple):
@@ -65,6 +70,8 @@ class Replay:
     kernels: Counter[Kernel] = field(default_factory=Counter)
     # The names of any work whose time cannot be estimated.
     unknown: set[str] = field(default_factory=set)
+    # Why the weights in the peak are not those of the model's checkpoint, if they are not.
+    size_doubt: str | None = None
     # Whether a GPU without flash attention would run other operators than one with it.
     flash_mattered: bool = False
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
@@ -91,8 +98,8 @@ class _KernelTally(Tally):
     def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool) -> None:
         super().__init__(module)
         # Scratch space is memory that an operator needs only while it runs. The default formula for it describes the
-        # CPU, so it is replaced by 0. cuDNN's scratch space goes into `workspace_bytes`, apart from the peak.
-        self.memory = LiveMemory(scratch=lambda *_: 0, block_bytes=_CUDA_BLOCK_BYTES)
+        # CPU, so it is replaced. cuDNN's scratch space goes into `workspace_bytes`, apart from the peak.
+        self.memory = LiveMemory(scratch=cuda_scratch, block_bytes=_CUDA_BLOCK_BYTES)
         self._replay = replay
         self._tf32 = tf32
         # Kernels are counted here. When text is generated, this is pointed at `replay.token_kernels` after the prompt.
@@ -106,6 +113,8 @@ class _KernelTally(Tally):
         self.note_randomness(name, run)
         if touches_no_values(name, run.func) or not tensors_in(result):
             return result
+        if name in QUANTISED_PRODUCTS:
+            self._replay.unknown.add(_QUANTISED_WORK)
         if name in MAC_FORMULAS:
             macs = MAC_FORMULAS[name](arguments, result)
         elif may_have_macs(name):
@@ -134,7 +143,7 @@ def _weight_bytes(workload: Workload) -> Counter[MemoryUse]:
         # A weight that two layers share counts only for the first.
         weights = [weight for weight in layer.parameters(recurse=False) if id(weight) not in seen_ids]
         seen_ids.update(map(id, weights))
-        by_layer[MemoryUse("weights", name)] = bytes_written(weights)
+        by_layer[MemoryUse("weights", name)] = bytes_written(stored_parts(weights))
     # A tensor that is not a parameter, such as a buffer, is counted for the model as a whole, with no layer's name.
     by_layer[MemoryUse("weights")] += workload.held_bytes(inputs=False) - by_layer.total()
     return by_layer
@@ -198,6 +207,9 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
         # `uncounted` names the work whose macs are unknown. The operators in it, whose names hold "::", are dealt with
         # by `_KernelTally.watch`. What is left to add is work outside torch or in other threads.
         replay.unknown |= {work for work in tally.uncounted if "::" not in work}
+    # On the CPU, some of bitsandbytes' layers run plain products in the place of their kernels.
+    if bitsandbytes_layers(module):
+        replay.unknown.add(_QUANTISED_WORK)
     for weight_bytes, steps in rules.recurrent_steps.items():
         # A recurrent layer's step launches one kernel for its product and one for its gates. It reads the weight once,
         # so each kernel is given half of those bytes. Training launches two more kernels, for their gradients.
@@ -227,4 +239,5 @@ def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
         replay = replay_call(workload.call(), case, has_flash=has_flash)
     replay.flash_mattered |= device.generation_was_read
     replay.peak += _weight_bytes(workload)
+    replay.size_doubt = why_size_is_unknown(workload.module)
     return replay

@@ -200,12 +200,16 @@ class _Pipeline:
         self.journal.add(records)
 
 
+def _was_counted(row: Record) -> bool:
+    # Counting may withhold either of these figures, but never both.
+    return row.estimated_memory_mb is not None or row.params is not None
+
+
 def _compared(row: Record, baseline: Record | None) -> Record:
     """Add to a row how far its counts exceed its baseline's, or a note if the baseline was not counted."""
-    # Counting always sets `estimated_memory_mb`, so a row without it was not counted.
-    if baseline is None or row.estimated_memory_mb is None:
+    if baseline is None or not _was_counted(row):
         return row
-    if baseline.estimated_memory_mb is None:
+    if not _was_counted(baseline):
         return row.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
     if "latency" in baseline.doubts and "latency" not in row.doubts:
         row = row.without_ratio().adding(Outcome(notes=[f"It has no ratio, as {baseline.model}'s time is withheld."]))

@@ -161,7 +161,9 @@ class Count(Untimed):
     check_memory: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
 
     def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
-        assert isinstance(measurement, Counts) and measurement.estimated_memory_mb is not None
+        assert isinstance(measurement, Counts)
+        if measurement.estimated_memory_mb is None:
+            return [measurement]
         return [measurement, *self.check_memory(case, measurement.estimated_memory_mb)]
 
 

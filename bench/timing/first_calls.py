@@ -15,7 +15,7 @@ from torch import nn
 
 from framecost.bench.records.measurements import Timing
 from framecost.bench.timing.stopwatch import Sampler, quiet_profile
-from framecost.bench.workload.holdings import tensors_of
+from framecost.bench.workload.holdings import stored_tensors_of
 
 # The kernels that torch falls back on where it does not give a convolution to oneDNN, its fast library for CPUs.
 _SLOW_KERNELS = ("aten::slow_conv", "aten::_slow_conv2d_forward")
@@ -54,6 +54,15 @@ def _slow_kernel(events: Sequence[Any]) -> Timing:
     return Timing(slow_kernel=name.removeprefix("aten::").strip("_").removesuffix("_forward"))
 
 
+def _storage_sizes(module: nn.Module) -> dict[torch.UntypedStorage, int]:
+    """Map the storage of each of the module's tensors to that tensor's bytes.
+
+    A layer may give a weight other storage and keep the tensor, as one that repacks or casts it in its call does.
+    """
+    strided = (tensor for tensor in stored_tensors_of(module) if tensor.layout == torch.strided)
+    return {tensor.untyped_storage(): tensor.numel() * tensor.element_size() for tensor in strided}
+
+
 def inspect_first_calls(
     call: Callable[[], Any],
     module: nn.Module,
@@ -67,7 +76,7 @@ def inspect_first_calls(
     on until one keeps nothing. `held_bytes` are the weights and inputs, which were allocated before. `get_ready` runs
     before each call, outside the profiler.
     """
-    first_tensors = tensors_of(module)
+    first_storages = _storage_sizes(module)
     kept_bytes = 0
     # The profiler does not see an older tensor being freed, so those that the module drops are subtracted here.
     dropped_bytes = 0
@@ -81,9 +90,9 @@ def inspect_first_calls(
         allocations = (event.nbytes() for event in events if event.name() == "[memory]")
         bytes_in_use = list(accumulate(allocations, initial=kept_bytes))
         peak_bytes = held_bytes - dropped_bytes + max(bytes_in_use)
-        still_held = set(map(id, tensors_of(module)))
-        dropped = (tensor for tensor in first_tensors if id(tensor) not in still_held)
-        dropped_bytes = sum(tensor.numel() * tensor.element_size() for tensor in dropped)
+        # Only ids are kept here, so that the next call can free these storages.
+        still_held = set(map(id, _storage_sizes(module)))
+        dropped_bytes = sum(size for storage, size in first_storages.items() if id(storage) not in still_held)
         if bytes_in_use[-1] == kept_bytes:
             break
         kept_bytes = bytes_in_use[-1]

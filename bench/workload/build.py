@@ -28,9 +28,16 @@ from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
-from framecost.bench.workload.holdings import has_torchscript_kernels, is_on_meta, quantised_weights, tensors_of
+from framecost.bench.workload.holdings import (
+    has_torchscript_kernels,
+    is_on_meta,
+    quantised_weights,
+    stored_tensors_of,
+    tensors_of,
+)
 from framecost.bench.workload.inputs import OwnInputs, unpack
 from framecost.bench.workload.layout_detection import detect_layout, detect_layout_of_inputs
+from framecost.bench.workload.stored_weights import bitsandbytes_layers, cast_unquantised, is_ordinary
 from framecost.bench.workload.torch_patches import replacing_uniform
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
@@ -85,7 +92,7 @@ class Workload:
 
     def held_bytes(self, *, inputs: bool = True) -> int:
         """The size of the module's tensors, and with `inputs` also that of its inputs."""
-        tensors = tensors_of(self.module)
+        tensors = stored_tensors_of(self.module)
         if inputs:
             tensors += self.plain.tensors()
         for layer in self.module.modules():
@@ -198,14 +205,17 @@ def _at_case_batch(own_inputs: OwnInputs, case: Case, *, needs_values: bool) -> 
 
 
 def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
-    """Convert the module's floating-point tensors to `dtype`. Returns False if the module was left as it is.
+    """Convert the module's unquantised tensors to `dtype`. Returns False if the module was left as it is.
 
     A model that mixes float32 with other types is taken to do so on purpose, and keeps them in a float32 case.
     """
-    dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+    # bitsandbytes' layers cast their own biases, so the types of those say nothing about the model's.
+    ignored = {id(weight) for layer in bitsandbytes_layers(module) for weight in layer.parameters()}
+    weights = (weight for weight in module.parameters() if id(weight) not in ignored)
+    dtypes = {weight.dtype for weight in weights if weight.is_floating_point()}
     if dtype == torch.float32 and dtype in dtypes and len(dtypes) > 1:
         return False
-    module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    cast_unquantised(module, dtype)
     return True
 
 
@@ -375,7 +385,7 @@ def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None)
     if math.prod(case.clip_shape()[1:]) > _LARGEST_TRIED_CLIP:
         return None
     # The trial clip gets the device and the type of this weight.
-    weight = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.empty(0))
+    weight = next(filter(is_ordinary, module.parameters()), torch.empty(0, dtype=getattr(torch, case.tensor_type())))
     detected = detect_layout(module, case.but(batch=1).clip_shape(), like=weight)
     return None if detected == "BCTHW" else detected
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.workload.call import tensors_in
+from framecost.bench.workload.stored_weights import is_wrapper, scales_in_layers, stored_parts
 from framecost.errors import InputError
 from framecost.models.modes import set_training
 
@@ -37,6 +38,11 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
 def is_on_meta(module: nn.Module) -> bool:
     """Whether any of the module's parameters is on the meta device, where a tensor has a shape and no values."""
     return any(weight.is_meta for weight in module.parameters())
+
+
+def stored_tensors_of(module: nn.Module) -> list[Tensor]:
+    """List the plain tensors in which those of `tensors_of` are stored, with the scales of any quantised ones."""
+    return stored_parts([*tensors_of(module), *scales_in_layers(module)])
 
 
 def frozen_graphs(module: nn.Module) -> list[Any]:
@@ -90,10 +96,10 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
     saved_modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
     saved_containers = [(container, container.copy()) for container in _containers(module)]
     # Assigning to `tensor.data`, as `module.to` does, points a tensor at other memory. `saved_data` undoes it.
-    saved_data = [(tensor, tensor.data) for tensor in tensors_of(module)]
+    saved_data = [(tensor, tensor.data) for tensor in tensors_of(module) if not is_wrapper(tensor)]
     saved_values = []
     if restore_values:
-        for tensor in (*tensors_of(module), *inputs):
+        for tensor in (*stored_tensors_of(module), *inputs):
             data = tensor.data
             if data.layout == torch.strided and data.numel() and not data.is_meta:
                 saved_values.append((data, _copy_outside_heap(data)))

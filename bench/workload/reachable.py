@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from framecost.bench.host.user_code import is_users
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.holdings import quantised_weights, tensors_of
+from framecost.bench.workload.holdings import quantised_weights, stored_tensors_of
+from framecost.bench.workload.stored_weights import is_wrapper, stored_parts
 
 # A value of these types holds no other values, and its repr describes it fully.
 _LEAF_TYPES = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
@@ -29,10 +30,12 @@ def _bytes_of(array: Any) -> Any:
         if array.dtype.hasobject or array.size == 0:
             return b""
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if array.is_meta or array.is_nested:
+    if array.is_meta or array.is_nested or is_wrapper(array):
         return b""
     dense = array.detach().dequantize() if array.is_quantized else array.detach().to_dense()
-    return dense.resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+    flat = dense.resolve_conj().cpu().reshape(-1).contiguous()
+    # A single element is contiguous with any stride, but can be viewed as bytes only with a stride of 1.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
 @cache
@@ -119,6 +122,10 @@ def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, An
     # `seen` keeps the object alive, so that no later object can get its id.
     seen[id(value)] = value
     yield value
+    if isinstance(value, Tensor):
+        # A quantised weight keeps its scales, and perhaps its values, in other tensors.
+        for part in stored_parts([value]):
+            yield from _walk(part, members_of, seen)
     if isinstance(value, Tensor | np.ndarray):
         return
     for member in members_of(value):
@@ -170,5 +177,5 @@ def other_array_bytes(call: Call) -> int:
     """Add up the arrays and tensors that the call's module can reach, other than its own tensors and its inputs."""
     reachable = _walk(call.module, _members_without_copies, seen={})
     sizes = _sizes_by_address(value for value in reachable if isinstance(value, Tensor | np.ndarray))
-    already_counted = _sizes_by_address([*tensors_of(call.module), *call.tensors()])
+    already_counted = _sizes_by_address([*stored_tensors_of(call.module), *call.tensors()])
     return sum(size for address, size in sizes.items() if address not in already_counted)

@@ -20,6 +20,7 @@ from framecost.errors import InputError, UnsupportedError, quoted
 from framecost.home import expand_home
 from framecost.models.entry import Count, Entry
 from framecost.models.layouts import Size
+from framecost.models.outside.quantised_config import apply_stored_sizes, quantisation_settings
 from framecost.models.outside.video_language import PROMPT, VideoLanguage, processor_for
 from framecost.models.outside.zoos import library
 from framecost.models.protocol import Protocol
@@ -68,12 +69,26 @@ def _without_position_values(config: Any) -> AbstractContextManager[Any]:
     return mock.patch(table_maker, lambda positions, width: torch.empty(1, positions, width), create=True)
 
 
+def _from_config(auto_class: Any, config: Any) -> Any:
+    """Build a model with random weights. A quantised one can be built only on the meta device, to be counted."""
+    settings = quantisation_settings(config)
+    if settings is not None and torch.get_default_device().type != "meta":
+        raise UnsupportedError(
+            "Its config has a quantization_config, and random weights would run at their full width. Give "
+            "`--weights pretrained` with that method's library installed, or use `framecost count`."
+        )
+    with _without_position_values(config):
+        model = auto_class.from_config(config, dtype=torch.float32)
+    if settings is not None:
+        apply_stored_sizes(model, settings)
+    return model
+
+
 def _model(kind: str, config: Any, source: str | None = None) -> Any:
     """The model of an Auto class, with random weights, or with all of its weights from `source`."""
     transformers = library("transformers")
     if source is None:
-        with _without_position_values(config):
-            return getattr(transformers, kind).from_config(config, dtype=torch.float32)
+        return _from_config(getattr(transformers, kind), config)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -81,7 +96,8 @@ def _model(kind: str, config: Any, source: str | None = None) -> Any:
         model, loaded = getattr(transformers, kind).from_pretrained(
             source, config=config, trust_remote_code=False, **settings
         )
-    except (OSError, SafetensorError) as error:
+    # A quantised checkpoint raises ImportError if its method's library is missing.
+    except (OSError, SafetensorError, ImportError) as error:
         cause = quoted(str(error).partition("\n")[0])
         raise InputError(f"Cannot get the weights of hf:{source}: {cause}.") from None
     reshaped = (each if isinstance(each, str) else each[0] for each in loaded["mismatched_keys"])
