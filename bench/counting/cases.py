@@ -27,10 +27,11 @@ from framecost.bench.records.language import StageCost
 from framecost.bench.records.measurements import Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
-from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
+from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, is_all_ours, seed_all
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels, is_on_meta
 from framecost.bench.workload.reachable import digest_objects, other_array_bytes
+from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
 from framecost.models.layouts import FIVE_AXES, FOLDED, TOKENS
@@ -185,6 +186,18 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
     )
 
 
+def _count_on_shapes(case: Case, call: Call) -> Cost:
+    """Count the call on shapes. A model may run only if its own `torch.autocast("cuda")` acts, as it does on a GPU."""
+    train = case.mode == "train"
+    try:
+        return count_shapes(call, case.device, train=train)
+    except Exception:
+        if case.device == "cpu" and not is_all_ours(case):
+            with suppress(Exception), cuda_autocast_on_cpu():
+                return count_shapes(call, case.device, train=train)
+        raise
+
+
 def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
     """Build and count the case. With `suggest_flags`, the error for a rejected clip names flags that would work."""
     # This raises UnsupportedError if the case's runtime cannot run it.
@@ -192,7 +205,7 @@ def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
     workload = None
     try:
         workload = build_shapes(case)
-        return count_shapes(_arranged_call(case, workload), case.device, train=case.mode == "train"), workload
+        return _count_on_shapes(case, _arranged_call(case, workload)), workload
     except (Exception, SystemExit) as error:
         # An InputError that framecost itself has raised would only be raised again by a real run.
         if is_our_refusal(error):
@@ -372,7 +385,7 @@ def _layout_bytes(case: Case, workload: Workload, cost: Cost) -> int | None:
     skip_copies(workload.module, False)
     train = case.mode == "train"
     if cost.counted_by == "shapes":
-        with_copies = count_shapes(workload.call(), case.device, train=train)
+        with_copies = _count_on_shapes(case, workload.call())
     else:
         with_copies = count_running(workload.call(), train=train)
     return with_copies.bytes_moved - cost.bytes_moved

@@ -23,9 +23,9 @@ ROWS, WIDTH = 4096, 256
 ACTIVATION, WEIGHT = 4 * ROWS * WIDTH, 4 * WIDTH * WIDTH
 
 
-def replayed(module, *shapes, dtype=torch.float32, has_flash=True, **settings):
+def replayed(module, *shapes, dtype=torch.float32, **settings):
     inputs = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-    return replay_call(Call(module, inputs, {}), Case(model="", frames=1, size=1, **settings), has_flash=has_flash)
+    return replay_call(Call(module, inputs, {}), Case(model="", frames=1, size=1, **settings))
 
 
 def chain(layers):
