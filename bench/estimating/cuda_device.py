@@ -99,12 +99,19 @@ class _IdleEvent:
 
 
 def _for_the_model(stand_in: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function that runs `stand_in` if the model calls it, and otherwise `real`."""
+    """Make a function or a class that runs `stand_in` if the model calls it, and otherwise `real`."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
         return (stand_in if _is_model_code(sys._getframe(1)) else real)(*args, **kwargs)
 
-    return function
+    if not isinstance(real, type):
+        return function
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return (stand_in if _is_model_code(sys._getframe(1)) else real)(*args, **kwargs)
+
+    # A class must stay one, because a library that is imported meanwhile may name it in an annotation.
+    return type(real.__name__, (real,), {"__new__": new})
 
 
 def _returning(answer: Any) -> Callable[..., Any]:

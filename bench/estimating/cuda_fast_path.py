@@ -64,7 +64,7 @@ class FastPath:
         width, heads, qkv_weight, qkv_bias, out_weight, out_bias, mask, need_weights, average_weights, _ = settings
 
         def split_heads(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(-1, (heads, -1)).transpose(1, 2)
+            return torch.unflatten(tensor, -1, (heads, -1)).transpose(1, 2)
 
         def project(attended: Tensor) -> Tensor:
             return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)

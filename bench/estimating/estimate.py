@@ -17,7 +17,7 @@ from framecost.bench.counting.memory import MemoryUse
 from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
 from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
-from framecost.bench.host.user_code import describe
+from framecost.bench.host.user_code import describe, is_our_refusal
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Estimated, GpuEstimate
@@ -246,10 +246,16 @@ def _why_no_estimate(case: Case) -> str | None:
     return None
 
 
+def _why_replay_failed(error: BaseException) -> str:
+    if is_our_refusal(error):
+        return f"It has no estimate. {error}"
+    return f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
+
+
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     """Estimate the case on each GPU. What cannot be estimated is None, and a doubt says why."""
 
-    def withheld(cause: str) -> Estimated:
+    def withheld(cause: str, gpus: Sequence[Gpu] = gpus) -> Estimated:
         return Estimated(estimates=[GpuEstimate(gpu=gpu.name) for gpu in gpus], doubts={"estimates": cause})
 
     if cause := _why_no_estimate(case):
@@ -258,9 +264,7 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     try:
         replay = replay_with_flash(case)
     except (Exception, SystemExit) as error:
-        return withheld(
-            f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
-        )
+        return withheld(_why_replay_failed(error))
     if replay.size_doubt:
         return withheld(replay.size_doubt)
     # A model that reads random numbers may choose its layers by them, and one replay then does not stand for all calls.
@@ -277,7 +281,10 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     if other_gpus:
         groups.append(_estimates(case, other_gpus, replay_with_flash))
     if older_gpus:
-        groups.append(_estimates(case, older_gpus, partial(replay_case, has_flash=False)))
+        try:
+            groups.append(_estimates(case, older_gpus, partial(replay_case, has_flash=False)))
+        except (Exception, SystemExit) as error:
+            groups.append(withheld(_why_replay_failed(error), older_gpus))
     by_name = {estimate.gpu: estimate for group in groups for estimate in group.estimates}
     # `adding` collects the groups' doubts. The estimates are put back in the order of `gpus`.
     return Estimated().adding(*groups).but(estimates=[by_name[gpu.name] for gpu in gpus])

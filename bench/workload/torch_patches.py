@@ -84,7 +84,7 @@ def replacing_tensor_properties(wrappers: Mapping[str, Callable[[Function], prop
 
 
 @contextmanager
-def replacing_cuda_functions(functions: Mapping[str, Function]) -> Iterator[None]:
+def replacing_cuda_functions(functions: Mapping[str, Any]) -> Iterator[None]:
     """Replace functions of `torch.cuda`, such as `is_available`. They take no tensor, so no mode sees them."""
     with patch.multiple(torch.cuda, **functions):
         yield
@@ -94,7 +94,7 @@ def replacing_cuda_functions(functions: Mapping[str, Function]) -> Iterator[None
 def replacing_named_devices(replace: Callable[[Any], Any]) -> Iterator[None]:
     """Replace the device that is given to `torch.Generator` or as `torch.load`'s map_location. No mode sees those."""
     plain_generator = torch.Generator
-    plain_restore = torch.serialization.default_restore_location
+    plain_restore: Function = torch.serialization.default_restore_location
 
     class GeneratorType(type):
         """The type of a class that makes and recognises torch's own generators."""
@@ -129,7 +129,7 @@ def entering_in_backward(mode: AbstractContextManager[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def replacing_fast_path(functions: Mapping[str, Function]) -> Iterator[None]:
+def replacing_fast_path(functions: Mapping[str, Any]) -> Iterator[None]:
     """Replace the functions in `torch` that its transformer layers call on their fast path.
 
     Under inference_mode, a dispatch mode would see those operators before any kernel that replaces them.

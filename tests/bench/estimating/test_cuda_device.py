@@ -97,7 +97,7 @@ def test_what_a_file_learns_on_import_is_followed_and_then_undone(tmp_path, monk
         sys.modules["asking_model"].WIDTH = 1000
         replay = replay_case(case)
         assert replay.bytes_of("weights") == 4000 and replay.peak.total() < LARGE
-        assert sys.modules["asking_model"].FUSED == torch.cuda.is_available()
+        assert torch.cuda.is_available() == sys.modules["asking_model"].FUSED
     finally:
         del sys.modules["asking_model"], sys.modules["device_settings"]
 
