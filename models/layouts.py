@@ -1,5 +1,7 @@
 """The shapes of clips: their frames' size, and the orders in which models want their axes. Ours is BCTHW."""
 
+from collections.abc import Sequence
+from functools import cache
 from numbers import Integral
 
 from torch import Tensor
@@ -54,14 +56,28 @@ def _all_axes(layout: str) -> str:
     return "BTCHW" if layout == FOLDED else layout + ("" if "H" in layout else "HW")
 
 
-def to_layout(clip: Tensor, layout: str) -> Tensor:
+def _require_fit(clip_shape: Sequence[int], layout: str) -> None:
     if layout == TOKENS:
         raise UnsupportedError("`--layout tokens` is for a block in a ViT. Give --temporal with `--insert blocks`.")
-    arranged = clip.permute(["BCTHW".index(axis) for axis in _all_axes(layout)])
-    if len(layout) == 3 and clip.shape[3:] != (1, 1):
+    if len(layout) == 3 and tuple(clip_shape[3:]) != (1, 1):
         raise UnsupportedError(
             f"`--layout {layout}` has no height and width. Only a block with `--insert features` takes it."
         )
+
+
+@cache
+def shape_in_layout(clip_shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    """The shape that `to_layout` gives a (B, C, T, H, W) clip of this shape. It is cached, as timed calls ask."""
+    _require_fit(clip_shape, layout)
+    batch, channels, frames, height, width = clip_shape
+    if layout == FOLDED:
+        return batch * frames, channels, height, width
+    return tuple(clip_shape["BCTHW".index(axis)] for axis in layout)
+
+
+def to_layout(clip: Tensor, layout: str) -> Tensor:
+    _require_fit(clip.shape, layout)
+    arranged = clip.permute(["BCTHW".index(axis) for axis in _all_axes(layout)])
     if layout == FOLDED:
         return arranged.flatten(0, 1)
     return arranged[..., 0, 0] if len(layout) == 3 else arranged

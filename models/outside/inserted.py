@@ -5,11 +5,13 @@ needs a copy on the way in and on the way out. Those copies are a cost of our ba
 or a timing can leave them out.
 """
 
+from math import prod
+
 import torch
 from torch import Tensor, nn
 
 from framecost.errors import Advice, InputError
-from framecost.models.layouts import TOKENS, from_layout, to_layout
+from framecost.models.layouts import FOLDED, TOKENS, from_layout, shape_in_layout, to_layout
 from framecost.models.outside.frames_argument import frames_parameter, named_parameters
 
 
@@ -20,12 +22,14 @@ def _axes_in_memory(x: Tensor) -> list[int]:
 
 
 def _memory_of(x: Tensor) -> Tensor:
-    """The tensor's values in the order in which they lie in memory. Only a tensor with gaps is copied."""
-    return x.permute(_axes_in_memory(x)).reshape(-1)
+    """The tensor with its axes in their order in memory, and so contiguous. Only one with gaps is copied."""
+    return x if x.is_contiguous() else x.permute(_axes_in_memory(x)).contiguous()
 
 
-def _in_shape(memory: Tensor, shape: torch.Size) -> Tensor:
-    """View flat values in a shape. Autograd does not tie the view to its base, so a block may change it."""
+def _in_shape(memory: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """View a contiguous tensor in a shape. Autograd does not tie the view to its base, so a block may change it."""
+    if not memory.requires_grad:
+        return memory.view(shape)
     view: Tensor = torch.ops.aten._unsafe_view(memory, shape)
     return view
 
@@ -54,14 +58,30 @@ class Inserted(nn.Module):
 
     def forward(self, x: Tensor, frames: int | None = None) -> Tensor:
         """`x` holds maps if `frames` is given, and otherwise features."""
+        # The first two paths are the timed ones. They call few torch functions, since even a view takes time.
+        if frames is not None and self._is_in_layout(x):
+            return self._run_block(x, frames)
+        if self.skips_copies:
+            clip_shape = self._clip_shape(x, frames)
+            return self._run_without_copies(x, shape_in_layout(clip_shape, self.layout), clip_shape[2])
         clip = self._as_clip(x, frames)
         arranged = to_layout(clip, self.layout)
-        if self.skips_copies and not arranged.is_contiguous():
-            return self._run_without_copies(x, arranged.shape, clip.shape[2])
         result = self._run_block(arranged.contiguous(), clip.shape[2])
         restored = self._from_clip(from_layout(result, self.layout, clip.shape[2]), x)
         # Without this, the copy back would hide inside the next convolution, where it is not counted.
         return restored.contiguous() if x.is_contiguous() and not arranged.is_contiguous() else restored
+
+    def _is_in_layout(self, x: Tensor) -> bool:
+        """Whether the block takes the backbone's tensor as it is."""
+        return self.layout == FOLDED and x.is_contiguous()
+
+    def _clip_shape(self, x: Tensor, frames: int | None) -> tuple[int, ...]:
+        """The shape that `_as_clip` gives."""
+        if frames is None:
+            batch, steps, channels = x.shape
+            return batch, channels, steps, 1, 1
+        images, channels, height, width = x.shape
+        return images // frames, channels, frames, height, width
 
     def _as_clip(self, x: Tensor, frames: int | None) -> Tensor:
         """View the input as (B, C, T, H, W)."""
@@ -84,12 +104,18 @@ class Inserted(nn.Module):
             raise InputError(f"The block was fed {tuple(given.shape)} and returned {got}. Return the same shape.")
         return result
 
-    def _run_without_copies(self, x: Tensor, shape: torch.Size, frames: int) -> Tensor:
+    def _run_without_copies(self, x: Tensor, shape: tuple[int, ...], frames: int) -> Tensor:
         """Run the block on the input's memory, and return a tensor with the input's shape and strides."""
+        memory = _memory_of(x)
+        given = _in_shape(memory, shape)
+        result = self._run_block(given, frames)
+        if result is given and not result.requires_grad:
+            return x
+        result = _memory_of(result).view(memory.shape)
+        if memory is x:
+            return result
         axes = _axes_in_memory(x)
-        result = self._run_block(_in_shape(_memory_of(x), shape), frames)
-        as_in_memory = _memory_of(result).view([x.shape[axis] for axis in axes])
-        return as_in_memory.permute([axes.index(axis) for axis in range(x.dim())])
+        return result.permute([axes.index(axis) for axis in range(x.dim())])
 
 
 class InsertedOnTokens(Inserted):
@@ -99,9 +125,13 @@ class InsertedOnTokens(Inserted):
         super().__init__(block, (1 + grid[0] * grid[1], width))
         self.grid = grid
 
-    def forward(self, x: Tensor, frames: int | None = None) -> Tensor:
+    def _is_in_layout(self, x: Tensor) -> bool:
+        return self.layout == TOKENS
+
+    def _clip_shape(self, x: Tensor, frames: int | None) -> tuple[int, ...]:
         assert frames is not None
-        return self._run_block(x.contiguous(), frames) if self.layout == TOKENS else super().forward(x, frames)
+        images, _, width = x.shape
+        return images // frames, width, frames, *self.grid
 
     def _as_clip(self, x: Tensor, frames: int | None) -> Tensor:
         return super()._as_clip(x[:, 1:].transpose(1, 2).unflatten(2, self.grid), frames)
@@ -111,16 +141,16 @@ class InsertedOnTokens(Inserted):
         class_tokens = x[:, :1].unflatten(0, patches.shape[:2])
         return torch.cat([class_tokens, patches], 2).flatten(0, 1)
 
-    def _run_without_copies(self, x: Tensor, shape: torch.Size, frames: int) -> Tensor:
-        memory = _memory_of(x)
-        given = _in_shape(memory[: shape.numel()], shape)
+    def _run_without_copies(self, x: Tensor, shape: tuple[int, ...], frames: int) -> Tensor:
+        memory = x.reshape(-1)
+        given = _in_shape(memory[: prod(shape)], shape)
         history = given.grad_fn
         result = self._run_block(given, frames)
         is_untouched = result is given and result.grad_fn is history
         # The result has no room for the class tokens, so the input goes on in its place. But a backward pass would
         # skip a block whose result is not used, and so training keeps this one copy.
         if result.requires_grad and not is_untouched:
-            return torch.cat([_memory_of(result), memory[shape.numel() :]]).view(x.shape)
+            return torch.cat([_memory_of(result).view(-1), memory[prod(shape) :]]).view(x.shape)
         return x
 
 

@@ -15,6 +15,7 @@ from framecost.bench.workload.block_layouts import skip_copies
 from framecost.bench.workload.build import build
 from framecost.errors import UnsupportedError
 from framecost.models.backbones import vit
+from framecost.models.layouts import LAYOUTS, shape_in_layout, to_layout
 from framecost.models.outside.inserted import inserted_in
 from framecost.models.registry import lookup
 
@@ -136,6 +137,12 @@ def test_an_optimization_is_checked_on_the_real_network_and_timed_without_the_co
     with torch.no_grad():
         ready.prepare()
     assert [inserted.skips_copies for inserted in inserted_in(ready.call.module)] == [True] * 8
+
+
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "tokens"])
+def test_a_layouts_shape_is_that_of_the_arranged_clip(layout):
+    clip = torch.empty(2, 3, 5, *((1, 1) if len(layout) == 3 else (7, 11)))
+    assert shape_in_layout(clip.shape, layout) == to_layout(clip, layout).shape
 
 
 def test_the_frames_reach_a_block():
