@@ -165,7 +165,9 @@ class Attention:
             output = aten._scaled_dot_product_efficient_attention(
                 query, key, value, mask, is_trained, self.dropout, self.is_causal
             )[0]
-        return output if value is self.value else output.narrow(-1, 0, self.value.shape[-1])
+        if value is not self.value:
+            output = output[..., : self.value.shape[-1]]
+        return output
 
 
 def _padded(tensor: Tensor) -> Tensor:
