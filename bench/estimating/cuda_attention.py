@@ -155,19 +155,17 @@ class Attention:
             if any(stride % _PADDED_LENGTH for stride in mask.stride()[:-1]):
                 mask = _padded(mask)[..., : mask.shape[-1]]
             mask = mask.expand(*query.shape[:-1], key.shape[-2])
-        output: Tensor
         if query.shape[1] != key.shape[1] and not FUSES_MORE_SHAPES and mask is None:
-            output = aten._scaled_dot_product_flash_attention(query, key, value, self.dropout, self.is_causal)[0]
+            results = aten._scaled_dot_product_flash_attention(query, key, value, self.dropout, self.is_causal)
         else:
             # In training, the kernel also keeps the log-sum-exp of the scores, for its backward pass.
             is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.inputs)
             # The memory-efficient kernel stands in for every fused kernel whose inputs it takes.
-            output = aten._scaled_dot_product_efficient_attention(
+            results = aten._scaled_dot_product_efficient_attention(
                 query, key, value, mask, is_trained, self.dropout, self.is_causal
-            )[0]
-        if value is not self.value:
-            output = output[..., : self.value.shape[-1]]
-        return output
+            )
+        output: Tensor = results[0]
+        return output if value is self.value else output[..., : self.value.shape[-1]]
 
 
 def _padded(tensor: Tensor) -> Tensor:
