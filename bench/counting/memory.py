@@ -5,7 +5,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -101,13 +101,17 @@ class LiveMemory:
         self._live_by_use[use] += size
         self._live_bytes += size
 
-    def note(self, name: str, arguments: dict[str, Any], result: Any, use: MemoryUse) -> None:
-        """Add the storages that an operator has allocated. Each is subtracted again when Python frees it."""
-        # A storage is new if the result has it and no argument does.
-        for storage in set(storages_in(result)) - set(storages_in(arguments)):
+    def hold(self, storages: Iterable[torch.UntypedStorage], use: MemoryUse) -> None:
+        """Add storages to the live memory. Each is subtracted again when Python frees it."""
+        for storage in storages:
             size = _rounded_up(storage.nbytes(), self._block_bytes)
             self._change(use, size)
             weakref.finalize(storage, self._change, use, -size)
+
+    def note(self, name: str, arguments: dict[str, Any], result: Any, use: MemoryUse) -> None:
+        """Add the storages that an operator has allocated, and note any new peak."""
+        # A storage is new if the result has it and no argument does.
+        self.hold(set(storages_in(result)) - set(storages_in(arguments)), use)
         # Our Mamba layers have custom operators. SCRATCH_BYTES maps the name of each to a formula for its scratch
         # space.
         scratch = SCRATCH_BYTES[name](arguments) if name in SCRATCH_BYTES else self._scratch(name, arguments, result)

@@ -49,7 +49,7 @@ def _is_model_module(name: str) -> bool:
     return name == _CUSTOM_FWD_MODULE or not f"{name}.".startswith(_TOLD_THE_TRUTH)
 
 
-def _is_model_code(frame: FrameType) -> bool:
+def is_model_code(frame: FrameType) -> bool:
     """Whether running code is the model's. A library that is being imported would keep the answer for good."""
     if not _is_model_module(frame.f_globals.get("__name__", "")):
         return False
@@ -102,7 +102,7 @@ def _for_the_model(stand_in: Callable[..., Any], real: Callable[..., Any]) -> Ca
     """Make a function or a class that runs `stand_in` if the model calls it, and otherwise `real`."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        return (stand_in if _is_model_code(sys._getframe(1)) else real)(*args, **kwargs)
+        return (stand_in if is_model_code(sys._getframe(1)) else real)(*args, **kwargs)
 
     if not isinstance(real, type):
         return function
@@ -125,6 +125,8 @@ class CudaDevice:
         self._is_ampere_or_later = is_ampere_or_later
         # Whether the model has asked for the GPU's generation, by which it may have chosen its layers or its dtype.
         self.generation_was_read = False
+        # This says whether the model has put a tensor in the host's memory. Such a tensor gives its true device.
+        self.is_on_host: Callable[[Tensor], bool] = lambda tensor: False
 
     def _capability(self, device: Any = None) -> tuple[int, int]:
         self.generation_was_read = True
@@ -134,10 +136,10 @@ class CudaDevice:
         return including_emulation or self._capability() >= _AMPERE
 
     def _property(self, answer: Any, real: Callable[[Tensor], Any]) -> property:
-        """Make a property of tensors. It gives the model `answer` for a tensor on the CPU."""
+        """Make a property of tensors. It gives the model `answer` for a tensor that would be on the GPU."""
 
         def read(tensor: Tensor) -> Any:
-            if _is_model_code(sys._getframe(1)) and tensor.is_cpu:
+            if is_model_code(sys._getframe(1)) and tensor.is_cpu and not self.is_on_host(tensor):
                 return answer
             return real(tensor)
 

@@ -16,6 +16,7 @@ from framecost.bench.counting.cases import RANDOM_LAYERS_DOUBT, has_random_macs
 from framecost.bench.counting.memory import MemoryUse
 from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
+from framecost.bench.estimating.model_state import GrowingState, NoEstimate
 from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
 from framecost.bench.host.user_code import describe, is_our_refusal
 from framecost.bench.planning.gpus import Gpu
@@ -255,14 +256,16 @@ def _why_replay_failed(error: BaseException) -> str:
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     """Estimate the case on each GPU. What cannot be estimated is None, and a doubt says why."""
 
-    def withheld(cause: str, gpus: Sequence[Gpu] = gpus) -> Estimated:
-        return Estimated(estimates=[GpuEstimate(gpu=gpu.name) for gpu in gpus], doubts={"estimates": cause})
+    def withheld(cause: str, gpus: Sequence[Gpu] = gpus, *, fits: bool | None = None) -> Estimated:
+        return Estimated(estimates=[GpuEstimate(gpu=gpu.name, fits=fits) for gpu in gpus], doubts={"estimates": cause})
 
     if cause := _why_no_estimate(case):
         return withheld(cause)
     replay_with_flash = cache(replay_case)
     try:
         replay = replay_with_flash(case)
+    except NoEstimate as refusal:
+        return withheld(str(refusal), fits=False if isinstance(refusal, GrowingState) else None)
     except (Exception, SystemExit) as error:
         return withheld(_why_replay_failed(error))
     if replay.size_doubt:

@@ -8,15 +8,16 @@ totals. `CudaRules` makes torch choose on the CPU the operators and dtypes that 
 """
 
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from framecost.bench.counting.dispatch import shapes_only
+from framecost.bench.counting.dispatch import ShapesOnly, shapes_only
 from framecost.bench.counting.formulas import bytes_written, may_have_macs, touches_no_values
 from framecost.bench.counting.memory import LiveMemory, MemoryUse
 from framecost.bench.counting.quantised import QUANTISED_PRODUCTS, cuda_scratch
@@ -25,11 +26,13 @@ from framecost.bench.estimating.cuda_device import CudaDevice
 from framecost.bench.estimating.cuda_globals import globals_recomputed
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
+from framecost.bench.estimating.model_state import ModelState, NoEstimate
+from framecost.bench.estimating.placement import FactoryWatcher, Placement, Transfer
 from framecost.bench.records.case import Case
 from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build_shapes
-from framecost.bench.workload.call import Call, loss_of, tensors_in
-from framecost.bench.workload.holdings import restoring_state
+from framecost.bench.workload.call import Call, MarkedTensors, loss_of, tensors_in
+from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.stored_weights import bitsandbytes_layers, stored_parts
 from framecost.models.modes import set_training
 from framecost.models.outside.quantised_config import why_size_is_unknown
@@ -40,6 +43,11 @@ from framecost.models.registry import lookup
 _CUDA_BLOCK_BYTES = 512
 # The data sheets' rates do not hold for quantised kernels, so this stands among the work of unknown cost.
 _QUANTISED_WORK = "products with quantised weights"
+# The host's memory and its link to the GPU are about 40 times slower than the GPU's memory, and have no cost in the
+# estimate of time. They are negligible below these bytes, which take a millisecond, or this share of the GPU's bytes.
+_NEGLIGIBLE_HOST_BYTES = 25e6
+_NEGLIGIBLE_HOST_SHARE = 0.005
+_STATE = MemoryUse("state", "(state)")
 
 
 class _OptimiserStep(NamedTuple):
@@ -68,6 +76,11 @@ class Replay:
     later_gradient_bytes: int = 0
     # How often each kernel is launched.
     kernels: Counter[Kernel] = field(default_factory=Counter)
+    # The copies between the host and the GPU, and the bytes that operators write in the host's memory.
+    transfers: list[Transfer] = field(default_factory=list)
+    host_bytes: int = 0
+    # The bytes of the layers' plain attributes that stay on the host, though `Workload.held_bytes` counts them.
+    host_attribute_bytes: int = 0
     # The names of any work whose time cannot be estimated.
     unknown: set[str] = field(default_factory=set)
     # Why the weights in the peak are not those of the model's checkpoint, if they are not.
@@ -95,13 +108,14 @@ class _KernelTally(Tally):
     # the operators that really run, so that default is switched off.
     counts_as_plain = False
 
-    def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool) -> None:
+    def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool, placement: Placement) -> None:
         super().__init__(module)
         # Scratch space is memory that an operator needs only while it runs. The default formula for it describes the
         # CPU, so it is replaced. cuDNN's scratch space goes into `workspace_bytes`, apart from the peak.
         self.memory = LiveMemory(scratch=cuda_scratch, block_bytes=_CUDA_BLOCK_BYTES)
         self._replay = replay
         self._tf32 = tf32
+        self._placement = placement
         # Kernels are counted here. When text is generated, this is pointed at `replay.token_kernels` after the prompt.
         self.kernels = replay.kernels
 
@@ -109,12 +123,17 @@ class _KernelTally(Tally):
         """Run one operator, and note its memory and the kernel that it would launch. This is called for each one."""
         result = run()
         self._replay.operators += 1
-        self.note_memory(name, arguments, run, result)
         self.note_randomness(name, run)
+        is_on_host = self._placement.place(name, arguments, result)
+        if not is_on_host:
+            self.note_memory(name, arguments, run, result)
         if touches_no_values(name, run.func) or not tensors_in(result):
             return result
         if name in QUANTISED_PRODUCTS:
             self._replay.unknown.add(_QUANTISED_WORK)
+        if is_on_host:
+            self._replay.host_bytes += bytes_written(result)
+            return result
         if name in MAC_FORMULAS:
             macs = MAC_FORMULAS[name](arguments, result)
         elif may_have_macs(name):
@@ -170,27 +189,33 @@ def _replay_generation(module: VideoLanguage, call: Call, tokens: int, tally: _K
     replay.token_kernels[Kernel("elementwise", 0, 3 * cache_growth // 2)] += 1
 
 
-def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
-    """Replay a call in the case's mode. Its peak leaves out the weights.
+def _note_work_on_host(replay: Replay) -> None:
+    """Name the work on the host among that of unknown time, unless it is negligible."""
+    slow_bytes = replay.host_bytes + sum(transfer.bytes for transfer in replay.transfers)
+    gpu_bytes = sum(kernel.bytes * launches for kernel, launches in replay.kernels.items())
+    if slow_bytes > max(_NEGLIGIBLE_HOST_BYTES, _NEGLIGIBLE_HOST_SHARE * gpu_bytes):
+        replay.unknown.add("the tensors that it keeps on the host")
 
-    `has_flash` says whether the GPU has flash attention.
-    """
+
+def _replay_once(call: Call, case: Case, rules: CudaRules, mode: ShapesOnly, state: ModelState) -> Replay:
+    """Replay the next call of a module that is ready to run on shapes. The peak includes what earlier calls kept."""
     module = call.module
     train = case.mode == "train"
-    rules = CudaRules(has_flash=has_flash)
     replay = Replay()
-    make_tally = partial(_KernelTally, replay=replay, tf32=case.dtype == "tf32")
-    with rules.applied(), restoring_state(module, restore_values=False), shapes_only(module, "cpu") as mode:
-        # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
-        faked = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
-        set_training(module, train)
-        with mode, torch.set_grad_enabled(train), tallying(module, make_tally) as tally:
-            if isinstance(module, VideoLanguage) and case.new_tokens:
-                _replay_generation(module, call, case.new_tokens, tally, replay)
-            elif train:
-                tally.backward(loss_of(faked()), module)
-            else:
-                faked()
+    placement = state.placement
+    placement.transfers = replay.transfers
+    rules.recurrent_steps.clear()
+    make_tally = partial(_KernelTally, replay=replay, tf32=case.dtype == "tf32", placement=placement)
+    # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
+    faked = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
+    with mode, torch.set_grad_enabled(train), placement.applied(), tallying(module, make_tally) as tally:
+        tally.memory.hold(state.hand_over_kept(), _STATE)
+        if isinstance(module, VideoLanguage) and case.new_tokens:
+            _replay_generation(module, call, case.new_tokens, tally, replay)
+        elif train:
+            tally.backward(loss_of(faked()), module)
+        else:
+            faked()
     # A replay of generation has set its own peak.
     if not replay.peak:
         replay.peak = tally.memory.peak(case.optimizer, updates_all_at_once=True)
@@ -217,6 +242,49 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
     replay.reads_random_numbers = tally.reads_random_numbers
     replay.flash_mattered = rules.flash_mattered
     replay.real_bytes = bytes_written([tensor for tensor in call.tensors() if not tensor.is_meta])
+    replay.peak += Counter({_STATE: state.built_bytes()})
+    replay.host_attribute_bytes = state.host_attribute_bytes()
+    _note_work_on_host(replay)
+    return replay
+
+
+def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Placement) -> Replay:
+    """Replay calls until the model's state has its full size. Give the last call's kernels, and the highest peak."""
+    module = call.module
+    meta_weights = [tensor for tensor in tensors_of(module) if tensor.is_meta]
+    with restoring_state(module, restore_values=False), shapes_only(module, "cpu") as mode:
+        set_training(module, case.mode == "train")
+        state = ModelState(call, placement, meta_weights)
+        replays = [_replay_once(call, case, rules, mode, state)]
+        # A video-language model returns its cache, and keeps none.
+        may_keep_state = not isinstance(module, VideoLanguage)
+        while may_keep_state and not placement.guessed_wrong and state.needs_another_call(replays[-1].operators):
+            replays.append(_replay_once(call, case, rules, mode, state))
+    highest = max(replays, key=lambda replay: replay.peak.total())
+    return replace(
+        replays[-1],
+        peak=highest.peak,
+        later_gradient_bytes=highest.later_gradient_bytes,
+        operators=sum(replay.operators for replay in replays),
+    )
+
+
+def replay_call(call: Call, case: Case, *, has_flash: bool = True, built_on_gpu: MarkedTensors | None = None) -> Replay:
+    """Replay a call in the case's mode. Its peak leaves out the weights.
+
+    `has_flash` says whether the GPU has flash attention. `built_on_gpu` are tensors that the factory put on the GPU.
+    """
+    rules = CudaRules(has_flash=has_flash)
+    refuted: set[Hashable] = set()
+    with rules.applied():
+        while True:
+            placement = Placement(refuted, built_on_gpu)
+            rules.device.is_on_host = placement.is_on_host
+            replay = _replay_until_steady(call, case, rules, placement)
+            if not placement.guessed_wrong:
+                break
+    if placement.swaps_layers:
+        raise NoEstimate("It has no estimate, as it moves layers between devices in its call. Measure it on the GPU.")
     return replay
 
 
@@ -228,16 +296,18 @@ def on_the_cpu(case: Case) -> Case:
 def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
     """Build the case without values, and replay it. Its peak includes the weights."""
     device = CudaDevice(is_ampere_or_later=has_flash)
+    factory = FactoryWatcher()
     with ExitStack() as stack:
         # A user's code may also look for a GPU while its file is imported, and while it builds the model.
         is_users = lookup(case.model).origin == "user"
         with device.pretended() if is_users else nullcontext():
             if is_users:
                 stack.enter_context(globals_recomputed())
-            workload = build_shapes(on_the_cpu(case))
+            with factory if is_users else nullcontext():
+                workload = build_shapes(on_the_cpu(case))
         skip_copies(workload.module, leaves_out_copies(case))
-        replay = replay_call(workload.call(), case, has_flash=has_flash)
+        replay = replay_call(workload.call(), case, has_flash=has_flash, built_on_gpu=factory.on_gpu)
     replay.flash_mattered |= device.generation_was_read
-    replay.peak += _weight_bytes(workload)
     replay.size_doubt = why_size_is_unknown(workload.module)
+    replay.peak += _weight_bytes(workload) - Counter({MemoryUse("weights"): replay.host_attribute_bytes})
     return replay

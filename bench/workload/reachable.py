@@ -1,11 +1,12 @@
 """Walk through all the objects that a module can reach, to take a digest of them or to add up their memory."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _members(value: Any) -> list[Any]:
             # model. So a callable's key is left out.
             members += [item] if callable(item) else [key, item]
         return members
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return list(value)
     if isinstance(value, set | frozenset):
         # A set's order differs between processes, so its members are sorted by their repr. Only members of _LEAF_TYPES
@@ -104,7 +105,10 @@ def _members(value: Any) -> list[Any]:
         return []
     # A quantised layer keeps its weights packed, where its __dict__ does not show them.
     packed_weights = quantised_weights(value) if isinstance(value, nn.Module) else ()
-    return [getattr(value, "__dict__", None), *packed_weights, *_user_class_attributes(type(value))]
+    # A class with __slots__ keeps its attributes outside any __dict__.
+    attributes = vars(type(value)) if hasattr(type(value), "__slots__") else {}
+    in_slots = [getattr(value, name, None) for name, each in attributes.items() if type(each) is MemberDescriptorType]
+    return [getattr(value, "__dict__", None), *in_slots, *packed_weights, *_user_class_attributes(type(value))]
 
 
 def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, Any], depth: int = 0) -> Iterator[Any]:
@@ -173,9 +177,14 @@ def _sizes_by_address(arrays: Iterable[Any]) -> dict[int, int]:
     return sizes
 
 
+def reachable_values(module: nn.Module) -> Iterator[Any]:
+    """Yield all that a module holds: in its layers, in their containers and helper objects, and in users' globals."""
+    return _walk(module, _members_without_copies, seen={})
+
+
 def other_array_bytes(call: Call) -> int:
     """Add up the arrays and tensors that the call's module can reach, other than its own tensors and its inputs."""
-    reachable = _walk(call.module, _members_without_copies, seen={})
+    reachable = reachable_values(call.module)
     sizes = _sizes_by_address(value for value in reachable if isinstance(value, Tensor | np.ndarray))
     already_counted = _sizes_by_address([*stored_tensors_of(call.module), *call.tensors()])
     return sum(size for address, size in sizes.items() if address not in already_counted)

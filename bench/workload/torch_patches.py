@@ -5,7 +5,7 @@ A patch holds for the whole process until its `with` block ends. Only `_note_req
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +13,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from framecost.errors import UnsupportedError
 
@@ -216,4 +218,30 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
         undo.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
         _copy_autocast_state("cuda")
         undo.enter_context(patch.multiple(torch.autocast, __enter__=enter, __exit__=leave))
+        yield
+
+
+@contextmanager
+def running_autograd_code_under(mode: TorchFunctionMode) -> Iterator[None]:
+    """Show a mode the hooks for saved tensors, and the backward methods of custom autograd functions.
+
+    torch calls those from inside other functions, and switches a mode off while the mode handles a function.
+    """
+
+    def under_mode(function: Function) -> Function:
+        def call(*args: Any) -> Any:
+            with nullcontext() if mode in _get_current_function_mode_stack() else mode:  # type: ignore[no-untyped-call]
+                return function(*args)
+
+        return call
+
+    plain_push = torch._C._autograd._push_saved_tensors_default_hooks
+
+    def push(pack: Function, unpack: Function) -> None:
+        plain_push(under_mode(pack), under_mode(unpack))
+
+    with (
+        patch.object(torch._C._autograd, "_push_saved_tensors_default_hooks", push),
+        patch.object(BackwardCFunction, "apply", under_mode(BackwardCFunction.apply)),
+    ):
         yield

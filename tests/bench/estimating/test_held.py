@@ -1,0 +1,235 @@
+"""What is on the GPU: all that a model holds, without what it parks on the host. Sizes are derived from shapes."""
+
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ROOT, Apply
+from manual import blocks
+from torch import nn
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint
+
+from framecost.bench.counting.cases import counts_of
+from framecost.bench.estimating.estimate import estimate_case
+from framecost.bench.estimating.model_state import NoEstimate
+from framecost.bench.estimating.replay import replay_call, replay_case
+from framecost.bench.planning.gpus import gpus_named
+from framecost.bench.records.case import Case
+from framecost.bench.timing.first_calls import inspect_first_calls
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call, training_step
+
+ROWS, WIDTH = 4096, 64
+TENSOR, WEIGHT = 4 * ROWS * WIDTH, 4 * WIDTH * WIDTH
+
+
+def replayed(module, **settings):
+    call = Call(module, (torch.empty(ROWS, WIDTH, device="meta"),), {})
+    return replay_call(call, Case(model="", frames=1, size=1, **settings))
+
+
+def tensors_at_peak(module, **settings):
+    return replayed(module, **settings).peak.total() / TENSOR
+
+
+@dataclass(slots=True)
+class Slotted:
+    bank: list
+
+
+def holding(function, held):
+    module = Apply(lambda x: function(x, module.held))
+    module.held = held
+    return module
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (list, list),
+        (lambda bank: {"a": {"b": tuple(bank)}}, lambda held: held["a"]["b"]),
+        (lambda bank: SimpleNamespace(bank=deque(bank)), lambda held: held.bank),
+        (lambda bank: [bank, [each[:9] for each in bank]], lambda held: held[0]),
+        (Slotted, lambda held: held.bank),
+        (list, lambda held: []),
+    ],
+)
+def test_a_bank_counts_once_wherever_it_is_held(pack, unpack, device):
+    bank = [torch.zeros(ROWS, WIDTH, device=device) for _ in range(5)]
+    module = holding(lambda x, held: [(x @ each[:WIDTH].T).sum() for each in unpack(held)], pack(bank))
+    assert replayed(module).bytes_of("state") == 5 * TENSOR
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_weights_that_a_list_also_holds_are_no_state(device):
+    assert replayed(nn.LSTM(WIDTH, WIDTH, device=device)).bytes_of("state") == 0
+
+
+def test_the_cpus_estimate_counts_the_bank_too(own_case):
+    def with_bank(length):
+        return counts_of(own_case(lambda: holding(lambda x, _: x + 1, [torch.zeros(length)]))).estimated_memory_mb
+
+    assert with_bank(10**6) - with_bank(0) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("as_attribute", [False, True])
+@pytest.mark.parametrize(("device", "tensors"), [("cpu", 2), ("cuda", 6)])
+def test_a_bank_that_is_fetched_in_parts_is_where_the_factory_put_it(own_case, as_attribute, device, tensors):
+    def factory():
+        bank = torch.zeros(5, ROWS, WIDTH, device=device) + 1
+        module = holding(
+            lambda x, held: [x.add_(each.to(x.device)) for each in held], bank if as_attribute else [*bank]
+        )
+        return module, (torch.zeros(ROWS, WIDTH),)
+
+    assert replay_case(own_case(factory)).peak.total() == tensors * TENSOR
+
+
+@pytest.mark.parametrize(
+    "park",
+    [
+        lambda x: x.cpu(),
+        lambda x: x.to("cpu", non_blocking=True),
+        lambda x: x.to(device=torch.device("cpu")),
+        lambda x: torch.empty(x.shape).copy_(x),
+        lambda x: torch.empty_like(x, device="cpu", pin_memory=x.is_cuda).copy_(x),
+    ],
+)
+@pytest.mark.parametrize(
+    "fetch", [lambda each, x: each.to(x.device), torch.Tensor.type_as, lambda each, x: each.cuda()]
+)
+def test_parked_tensors_take_no_memory_until_they_are_fetched(park, fetch):
+    def forward(x):
+        parked = torch.stack([park(x + step) for step in range(20)]) * 2
+        for each in parked:
+            x.add_(fetch(each, x))
+
+    replay = replayed(Apply(forward))
+    assert replay.peak.total() == 2 * TENSOR
+    assert replay.transfers == [(True, TENSOR)] * 20 + [(False, TENSOR)] * 20
+    # The GPU runs each step's sum, fetch and addition. The host's work has no cost, so the time is unknown.
+    assert replay.kernels.total() == 60 and replay.unknown
+
+
+def test_a_parked_tensor_says_that_it_is_on_the_host():
+    def forward(x):
+        parked = x.cpu()
+        assert (x.device.type, parked.device.type, parked.is_cuda) == ("cuda", "cpu", False)
+        return parked + torch.zeros(parked.shape, device=parked.device)
+
+    assert tensors_at_peak(Apply(forward)) == 1
+
+
+def test_a_model_whose_own_device_is_the_cpu_still_runs_on_the_gpu():
+    def forward(x, layer):
+        parked = [(x + step).cpu() for step in range(9)]
+        copies = [each.to("cpu") for each in parked]
+        return [layer(each).sum() for each in copies]
+
+    # The input, its nine copies and one result.
+    assert tensors_at_peak(Apply(forward, nn.Linear(WIDTH, WIDTH, False))) == pytest.approx(11, abs=0.01)
+
+
+class OffloadedSine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.to("cpu"))
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].to(gradient.device).cos()
+
+
+@pytest.mark.parametrize(
+    ("context", "step", "kept"),
+    [
+        (nullcontext, torch.sin, 1),
+        (save_on_cpu, torch.sin, 0),
+        (lambda: save_on_cpu(pin_memory=True), torch.sin, 0),
+        (save_on_cpu, lambda x: checkpoint(lambda y: y.sin().sin(), x, use_reentrant=False), 0),
+        (nullcontext, OffloadedSine.apply, 0),
+        (nullcontext, lambda x: x.cpu().sin().to(x.device), 0),
+    ],
+)
+def test_activations_that_are_saved_on_the_host(context, step, kept):
+    def peak(depth):
+        def forward(x, layer):
+            x = layer(x)
+            with context():
+                for _ in range(depth):
+                    x = step(x)
+            return x
+
+        return tensors_at_peak(Apply(forward, nn.Linear(WIDTH, WIDTH)), mode="train")
+
+    assert peak(7) - peak(3) == 4 * kept
+
+
+def test_a_model_that_swaps_its_layers_has_no_estimate():
+    def forward(x, layer):
+        output = layer.to(x.device)(x)
+        layer.cpu()
+        return output
+
+    with pytest.raises(NoEstimate):
+        replayed(Apply(forward, nn.Linear(WIDTH, WIDTH)))
+
+
+@pytest.mark.parametrize(("mode", "length"), [("inference", 1), ("inference", 30), ("train", 4)])
+def test_a_bounded_bank_counts_at_its_full_size(mode, length):
+    def peak(length):
+        bank = deque(maxlen=length)
+
+        def forward(x, layer):
+            output = layer(x)
+            bank.append(output.detach().clone())
+            return output.sum().expand(10**7).clone()
+
+        return tensors_at_peak(Apply(forward, nn.Linear(WIDTH, WIDTH)), mode=mode)
+
+    assert peak(length) - peak(0) == length
+
+
+class Remembering(nn.Module):
+    def __init__(self, keep, every=1):
+        super().__init__()
+        self.keep, self.every, self.calls, self.bank = keep, every, 0, []
+
+    def forward(self, x):
+        if self.calls % self.every == 0:
+            self.bank.append(self.keep(x))
+        self.calls += 1
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    ("keep", "every", "fits"),
+    [(torch.sin, 1, False), (torch.sin, 5, False), (lambda x: x.sin().cpu(), 1, True), (torch.sum, 1, True)],
+)
+def test_a_model_that_grows_on_the_gpu_with_its_calls_does_not_fit(own_case, keep, every, fits):
+    (estimate,) = estimate_case(own_case(lambda: Remembering(keep, every)), gpus_named(["h100"])).estimates
+    assert estimate.fits is fits and (estimate.memory_mb is not None) == fits
+
+
+def test_the_manuals_fine_tuning_is_estimated_as_torch_allocates_it(own_case):
+    manual = {}
+    exec("\n".join(blocks(ROOT / "docs/gpus.md", "python")), manual)
+    width, depth, rank = 192, 12, 8
+    case = own_case(lambda: manual["lora"](frames=4, size=64, backbone="vit-ti16"), frames=4, size=64, batch=2)
+    case = case.but(mode="train", optimizer="adamw")
+    trainable = depth * rank * (width + 3 * width)
+    assert counts_of(case).trainable_params == trainable
+    replay = replay_case(case)
+    assert replay.bytes_of("optimiser") == 2 * 4 * trainable
+
+    workload = build(case)
+    held_bytes = workload.held_bytes()
+    measured = inspect_first_calls(training_step(workload.call(), "adamw"), workload.module, held_bytes, 2)
+    # The weights would hide an error in the rest, so they are left out.
+    assert replay.peak.total() - held_bytes == pytest.approx(measured.peak_memory_mb * 1e6 - held_bytes, rel=0.1)
