@@ -108,7 +108,7 @@ def _for_the_model(stand_in: Callable[..., Any], real: Callable[..., Any]) -> Ca
         return function
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return (stand_in if _is_model_code(sys._getframe(1)) else real)(*args, **kwargs)
+        return (stand_in if is_model_code(sys._getframe(1)) else real)(*args, **kwargs)
 
     # A class must stay one, because a library that is imported meanwhile may name it in an annotation.
     return type(real.__name__, (real,), {"__new__": new})
