@@ -134,7 +134,9 @@ def _quantised_layers(model: Any, settings: Settings) -> list[str]:
     # So does the model's head, unless the settings have a list of their own. AWQ adds the head to any list.
     if listed is None or method == "awq":
         head = model.get_output_embeddings()
-        kept += [list(model.parameters())[-1], getattr(head, "weight", None)]
+        kept.append(list(model.parameters())[-1])
+        if head is not None:
+            kept.append(head.weight)
     kept_ids = set(map(id, kept))
     skipped = [*(listed or ()), *(model._keep_in_fp32_modules or ())]
     candidates = (name for name, layer in linear.items() if id(layer.weight) not in kept_ids)
