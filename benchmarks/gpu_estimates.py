@@ -29,8 +29,9 @@ import torch
 from scipy.optimize import least_squares
 
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.estimating.estimate import CONTEXT_BYTES, estimate_case
+from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.estimating.latency import SLOWDOWNS, kernel_ms, latency_of, trains_3d_convolutions
+from framecost.bench.estimating.limits import CONTEXT_BYTES
 from framecost.bench.estimating.replay import replay_call, replay_case
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.planning.cases import Request, cases_for

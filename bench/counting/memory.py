@@ -134,6 +134,10 @@ class LiveMemory:
         self._peak_bytes = 0
 
     @property
+    def live_bytes(self) -> int:
+        return self._live_bytes
+
+    @property
     def trained_bytes(self) -> int:
         """The size of the parameters that have got a gradient."""
         return sum(size for _, size in self._gradients.values())

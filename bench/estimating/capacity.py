@@ -1,77 +1,123 @@
-"""Find the largest batch, or the most frames, that fit in each of several GPU memories, from a few replays.
+"""Find the largest batch, or the most frames, that fit in a GPU's memory, from a few replays.
 
 A replay runs the model on shapes alone, and gives its "need": the memory that it needs at one "size", which is a batch
-size or a number of frames. The need is the largest of several sums that each grow with the size, so it is a convex
-function of the size. A straight line through two replays therefore lies above the need between them, and below the need
-outside them. Such lines bound the "limit", which is the largest size that fits, from both sides.
+size or a number of frames. The answer is always a size that was replayed, and that fitted.
+
+The need is the largest of several sums that each grow with the size, so it is a convex function of the size. A straight
+line through two replays therefore lies above the need between them, and below the need outside them. Such lines choose
+the next size to replay, and show when no size that is much larger can fit.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
-# One search may spend this many replays on narrowing its bounds. All the GPU memories share that allowance.
-_MOST_REPLAYS = 16
-# The search ends when its upper bound is at most this many times its lower bound.
+from framecost.bench.records.measurements import LimitedBy
+
+# The search in one GPU's memory makes at most this many replays.
+_MOST_REPLAYS = 24
+# It ends when no size can fit that is over this many times the largest that did.
 _TARGET_RATIO = 1.02
-# A search that can get no closer still gives an answer if its bounds are within this ratio.
+# A search that has used up its replays still gives an answer if it has come within this ratio.
 _ACCEPTABLE_RATIO = 1.1
-# While every size tried fits, the next one aims this far past the predicted limit, so as to find one that does not.
-_OVERSHOOT = 1.1
-# To extrapolate, a parabola is fitted to three replays. It is trusted if its error at a fourth replay is less than this
-# share of the amount by which the need rises over those three.
-_PARABOLA_TOLERANCE = 0.002
+# A line through two neighbouring sizes may be nearly flat, as when a model rounds its frames down. It is not followed
+# if it leads over this many times as far as a need that grows in proportion to the size.
+_LONGEST_FIRST_JUMP = 2
 
 
-class Point(NamedTuple):
-    """The result of one replay. The need is infinite if the model refuses that size."""
+class Trial(NamedTuple):
+    """What the replay of one size showed. The need is infinite if the model did not run."""
 
+    need: float = math.inf
+    # The need in each of a few consecutive parts of the call. A part that is below the peak at a small size may grow
+    # faster than the peak does, as a decoder's output does.
+    phase_needs: tuple[float, ...] = ()
+    # The share of its context window that a video-language model fills.
+    context_share: float = 0
+    # If the model did not run, one of these is set: what refused the size, or why a replay cannot tell.
+    refused_by: LimitedBy | None = None
+    doubt: str | None = None
+
+
+class Limit(NamedTuple):
+    """The largest size that fits, which is 0 if none does, and what ends it. If it is unknown, `doubt` says why."""
+
+    size: int | None = None
+    limited_by: LimitedBy | None = None
+    doubt: str | None = None
+
+
+class _Ceiling(NamedTuple):
+    """The largest size that might run if memory were no limit, with what rules out the next, or why that is unknown."""
+
+    size: int
+    limited_by: LimitedBy | None
+    doubt: str | None
+
+
+class _Point(NamedTuple):
     size: float
-    need: float
+    value: float
 
 
-def _crossing(first: Point, second: Point, memory: float) -> float:
-    """The size at which the line through two points reaches `memory`, or infinity if the line does not rise."""
-    if second.need > first.need:
-        return first.size + (memory - first.need) * (second.size - first.size) / (second.need - first.need)
+def _crossing(first: _Point, second: _Point, level: float) -> float:
+    """The size at which the line through two points reaches `level`, or infinity if the line does not rise."""
+    if second.value > first.value:
+        return first.size + (level - first.value) * (second.size - first.size) / (second.value - first.value)
     return math.inf
 
 
 class Search:
-    """Searches for the largest size that fits, up to `most`.
+    """Searches for the largest size that fits, up to `most`. The searches in several memories share their replays.
 
-    `known` maps a size that was replayed already to its need. The search tries only sizes that differ from that one by
-    a multiple of `step`. `need_at` replays one size, and returns infinity if the model refuses it. `fixed_need` is the
-    part of the need that no size changes. A replay of a size beyond `replay_limit` would take too long, so the need is
-    extrapolated there.
+    `trial_at` replays one size. `known` holds the sizes that were replayed already, of which the model took at least
+    one. The search tries only sizes that differ from those by a multiple of `step`. `fixed_need` is the part of the
+    need that no size changes. A replay of a size beyond `quick_size` takes long, so the search ends at that size if
+    even `most` looks sure to fit.
     """
 
     def __init__(
         self,
-        need_at: Callable[[int], float],
-        known: dict[int, float],
+        trial_at: Callable[[int], Trial],
+        known: dict[int, Trial],
         fixed_need: float,
         step: int,
         most: int,
-        replay_limit: int,
+        quick_size: float = math.inf,
     ) -> None:
-        self._need_at = need_at
+        self._trial_at = trial_at
         self._known = dict(known)
         self._fixed_need = fixed_need
         self._step = step
         self._most = most
-        # This is the smallest positive size that differs from the known size by a multiple of `step`.
+        # This is the smallest positive size that differs from the known sizes by a multiple of `step`.
         self._smallest = (min(known) - 1) % step + 1
-        self._replay_limit = self._round_down(replay_limit)
-        self._replays_left = _MOST_REPLAYS
+        self._quick_size = self._round_down(quick_size)
+        self._has_retreated = False
 
-    def largest_in(self, memories: Iterable[float]) -> dict[float, int | None]:
-        """The largest size for each memory: 0 if none fits, and None if it could not be found."""
-        ordered = sorted(set(memories))
-        # The replays for the largest and the smallest memory usually settle the memories between them too. So the
-        # largest is searched first, and the rest follow from the smallest up.
-        self._largest(ordered[-1])
-        return {memory: self._largest(memory) for memory in ordered}
+    def largest_in(self, memory: float) -> Limit:
+        """Replay more sizes until the largest that fits in `memory` is found."""
+        if self._fixed_need > memory:
+            return Limit(0, "memory")
+        for replays in range(_MOST_REPLAYS + 1):
+            fitting, too_large = self._split_sizes(memory)
+            best = fitting[-1] if fitting else 0
+            ceiling = self._ceiling(too_large)
+            high = self._round_down(min(self._upper_bound(memory), ceiling.size))
+            if best >= ceiling.size:
+                return Limit(doubt=ceiling.doubt) if ceiling.doubt else Limit(best, ceiling.limited_by)
+            if not too_large and best >= self._quick_size and self._guess_beyond(fitting, memory) >= self._most:
+                return Limit(best, "search")
+            ratio = _TARGET_RATIO if replays < _MOST_REPLAYS else _ACCEPTABLE_RATIO
+            # A limit other than memory is found exactly, since it is often a round number that the user knows.
+            if high < ceiling.size and (high <= best * ratio or high < self._floor()):
+                return Limit(best, "memory")
+            size = self._next_size(memory, high)
+            if size is None:
+                return Limit(doubt=ceiling.doubt)
+            if replays < _MOST_REPLAYS:
+                self._known[size] = self._trial_at(size)
+        return Limit(doubt="its memory grows too unevenly. Give the size that you want, and read whether it fits")
 
     def _round_down(self, size: float) -> int:
         """The largest size that the search may try and that is no larger than `size`, or 0 if there is none."""
@@ -79,126 +125,110 @@ class Search:
         steps = (int(min(size, self._most) + 1e-6) - self._smallest) // self._step
         return self._smallest + steps * self._step if steps >= 0 else 0
 
-    def _largest(self, memory: float) -> int | None:
-        """Replay more sizes until the bounds on the largest that fits in `memory` are close."""
-        if self._fixed_need > memory:
-            return 0
-        while True:
-            low, high = map(self._round_down, self._bounds(memory))
-            if high <= low * _TARGET_RATIO:
-                return low
-            _, too_large = self._split_replays(memory)
-            if not too_large and low >= self._replay_limit:
-                return self._extrapolate(memory)
-            size = self._next_size(memory, low, high)
-            if size in self._known or not self._replays_left:
-                return low if high <= low * _ACCEPTABLE_RATIO else None
-            self._replays_left -= 1
-            self._known[size] = self._need_at(size)
+    def _point(self, size: int) -> _Point:
+        return _Point(size, self._known[size].need)
 
-    def _points(self) -> list[Point]:
-        """Every replay so far, by rising size."""
-        return [Point(size, need) for size, need in sorted(self._known.items())]
+    def _has_run(self, size: int) -> bool:
+        return self._known[size].need < math.inf
 
-    def _split_replays(self, memory: float) -> tuple[list[Point], list[Point]]:
-        """The replays that fit, and the larger ones that do not. Sizes refused as too small are in neither list."""
-        smallest_accepted = min(size for size, need in self._known.items() if need < math.inf)
-        points = [point for point in self._points() if point.size >= smallest_accepted]
-        for index, point in enumerate(points):
-            if point.need > memory:
-                return points[:index], points[index:]
-        return points, []
+    def _floor(self) -> int:
+        """The smallest size that the model may take, given the sizes that it refused as too small."""
+        smallest_taken = min(filter(self._has_run, self._known))
+        return max((size + self._step for size in self._known if size < smallest_taken), default=self._smallest)
 
-    def _bounds(self, memory: float) -> tuple[float, float]:
-        """Return a size that surely fits, and one beyond which none does."""
-        fitting, too_large = self._split_replays(memory)
-        low = float(fitting[-1].size if fitting else 0)
-        high = too_large[0].size - 1 if too_large else math.inf
-        # The line between the two replays around the limit lies above the need, so its crossing surely fits.
-        if fitting and too_large and too_large[0].need < math.inf:
-            low = _crossing(fitting[-1], too_large[0], memory)
+    def _split_sizes(self, memory: float) -> tuple[list[int], list[int]]:
+        """The replayed sizes that fit, and the larger ones. Sizes refused as too small are in neither list."""
+        floor = self._floor()
+        sizes = sorted(size for size in self._known if size >= floor)
+        for index, size in enumerate(sizes):
+            if self._known[size].need > memory:
+                return sizes[:index], sizes[index:]
+        return sizes, []
+
+    def _ceiling(self, too_large: list[int]) -> _Ceiling:
+        for size in too_large:
+            if not self._has_run(size):
+                trial = self._known[size]
+                return _Ceiling(size - self._step, trial.refused_by, trial.doubt)
+        return _Ceiling(self._round_down(self._most), "search", None)
+
+    def _upper_bound(self, memory: float) -> float:
+        """A size beyond which memory surely runs out."""
+        fitting, too_large = self._split_sizes(memory)
+        high = too_large[0] - 1 if too_large and self._has_run(too_large[0]) else math.inf
         # A line through two replays on one side of the limit lies below the need at the limit, so no size beyond that
         # line's crossing fits.
         for pair in (fitting[-2:], too_large[:2]):
-            if len(pair) == 2 and pair[1].need < math.inf:
-                high = min(high, _crossing(pair[0], pair[1], memory))
-        return low, max(low, high)
+            if len(pair) == 2 and all(map(self._has_run, pair)):
+                high = min(high, _crossing(self._point(pair[0]), self._point(pair[1]), memory))
+        return high
 
-    def _next_size(self, memory: float, low: int, high: int) -> int:
-        """Choose the size to replay next, given the bounds so far."""
-        fitting, too_large = self._split_replays(memory)
-        nearest = fitting[-1] if fitting else too_large[0]
-        # This would be the limit if all but the fixed need grew in proportion to the size.
-        linear_guess = _crossing(Point(0, self._fixed_need), nearest, memory)
-        if not too_large:
-            size = min(max(linear_guess, nearest.size + self._step) * _OVERSHOOT, self._replay_limit)
-        elif not fitting:
-            size = min(linear_guess, high)
-        elif too_large[0].need == math.inf:
-            # A refused size says nothing about the need, so the search bisects, on a logarithmic scale.
-            size = min(math.sqrt(low * (high + 1)), high)
+    def _next_size(self, memory: float, high: int) -> int | None:
+        """Choose a new size to replay, of at most `high`. Return None if the limit is out of a replay's reach."""
+        fitting, too_large = self._split_sizes(memory)
+        if not fitting:
+            lowest = self._floor()
+            guess = self._proportional_guess(too_large[0], memory)
+            if guess < lowest and lowest > self._smallest:
+                # The model has refused a size as too small, so the search bisects.
+                guess = (lowest + high) / 2
+            return max(lowest, self._round_down(min(guess, high)))
+
+        best = fitting[-1]
+        if too_large and self._has_run(too_large[0]):
+            guess = self._guess_between(best, too_large[0], memory, high)
         else:
-            guess = self._power_law_guess(nearest, too_large[0], memory)
-            size = min(max(guess, low + self._step), high)
-        rounded = max(self._smallest, self._round_down(size))
-        if rounded in self._known and rounded < high:
-            return rounded + self._step
-        return rounded
+            guess = self._guess_beyond(fitting, memory)
+            if not too_large and guess >= self._most:
+                guess = self._quick_size
+            elif too_large and guess >= too_large[0]:
+                if self._known[too_large[0]].doubt:
+                    # A size that cannot be replayed may lie far past the limit, so one smaller size is tried.
+                    if self._has_retreated:
+                        return None
+                    self._has_retreated = True
+                # A size that did not run says nothing about the need, so the search bisects, on a logarithmic scale.
+                guess = math.sqrt(best * too_large[0])
+        return max(best + self._step, self._round_down(min(guess, high)))
 
-    def _power_law_guess(self, below: Point, above: Point, memory: float) -> float:
-        """Guess the limit between two replays, if all but the fixed need grows as a power of the size.
+    def _proportional_guess(self, size: int, memory: float) -> float:
+        """The limit if all but the fixed need grew in proportion to the size."""
+        return _crossing(_Point(0, self._fixed_need), self._point(size), memory)
 
-        That suits both convolutions, whose power is 1, and attention that stores its scores, whose power is 2.
-        """
+    def _guess_beyond(self, fitting: list[int], memory: float) -> float:
+        """Guess the limit from the sizes that fit: where the need, that of any phase, or the context runs out."""
+        best = fitting[-1]
+        proportional = self._proportional_guess(best, memory)
+        if len(fitting) == 1:
+            return proportional
+        previous = fitting[-2]
+        earlier = self._known[previous]
+        later = self._known[best]
+
+        def crossing(earlier_value: float, later_value: float, level: float) -> float:
+            return _crossing(_Point(previous, earlier_value), _Point(best, later_value), level)
+
+        # A peak that moves from one phase to the next looks like steep growth, so only a real advance counts.
+        by_phase = (crossing(*needs, memory) for needs in zip(earlier.phase_needs, later.phase_needs, strict=False))
+        advances = [size for size in by_phase if size > best * _TARGET_RATIO]
+        guess = min([crossing(earlier.need, later.need, memory), *advances])
+        is_first_jump = len(fitting) == 2 and best - previous == self._step
+        if is_first_jump and guess > _LONGEST_FIRST_JUMP * proportional:
+            guess = min(proportional, self._quick_size)
+        return min(guess, crossing(earlier.context_share, later.context_share, 1))
+
+    def _guess_between(self, below: int, above: int, memory: float, high: int) -> float:
+        """Guess the limit between a size that fits and one that needs too much."""
+        # The line between the two lies above the need, so its crossing fits.
+        low = _crossing(self._point(below), self._point(above), memory)
+        if high <= self._round_down(low) * _TARGET_RATIO:
+            return low
 
         def log_growth(need: float) -> float:
             return math.log(max(1, need - self._fixed_need))
 
-        log_below = Point(math.log(below.size), log_growth(below.need))
-        log_above = Point(math.log(above.size), log_growth(above.need))
-        return math.exp(_crossing(log_below, log_above, log_growth(memory)))
-
-    def _extrapolate(self, memory: float) -> int | None:
-        """Find a limit that lies beyond the sizes that can be replayed, or return None if that would be unreliable.
-
-        If the replays so far do not settle it, up to three smaller sizes are replayed too.
-        """
-        for share in (1 / 2, 3 / 4, 1 / 4):
-            size = max(self._smallest, self._round_down(share * max(self._known)))
-            if size not in self._known:
-                self._known[size] = self._need_at(size)
-            points = [point for point in self._points() if point.need < math.inf]
-            if len(points) >= 3:
-                limit = self._limit_by_parabola(points, memory)
-                if limit is not None:
-                    return self._round_down(limit)
-        return None
-
-    def _limit_by_parabola(self, points: list[Point], memory: float) -> float | None:
-        """Extend the parabola through the last three points to `memory`.
-
-        It is trusted only if it is nearly a straight line, or if a fourth point lies on it too.
-        """
-        first, middle, last = points[-3:]
-        # In Newton's form, the need at size n is last.need + (n - last.size) * (slope + curvature * (n - middle.size)).
-        slope = (last.need - middle.need) / (last.size - middle.size)
-        earlier_slope = (middle.need - first.need) / (middle.size - first.size)
-        curvature = max(0, slope - earlier_slope) / (last.size - first.size)
-
-        # The limit is the size at which that parabola reaches `memory`. This form of the quadratic formula stays exact
-        # when the curvature is near 0, and the floor on its denominator prevents a division by zero.
-        slope_at_last = slope + curvature * (last.size - middle.size)
-        spare_memory = memory - last.need
-        denominator = max(1e-9, slope_at_last + math.sqrt(slope_at_last**2 + 4 * curvature * spare_memory))
-        limit_by_line = min(_crossing(middle, last, memory), self._most)
-        limit = min(limit_by_line, last.size + 2 * spare_memory / denominator)
-        if limit_by_line <= limit * _ACCEPTABLE_RATIO:
-            return limit
-
-        if len(points) >= 4:
-            fourth = points[-4]
-            predicted_change = (fourth.size - last.size) * (slope + curvature * (fourth.size - middle.size))
-            error = fourth.need - last.need - predicted_change
-            if abs(error) < _PARABOLA_TOLERANCE * (last.need - first.need):
-                return limit
-        return None
+        # All but the fixed need is taken to grow as a power of the size. That suits both convolutions, whose power is
+        # 1, and attention that stores its scores, whose power is 2.
+        log_below = _Point(math.log(below), log_growth(self._known[below].need))
+        log_above = _Point(math.log(above), log_growth(self._known[above].need))
+        return max(low, math.exp(_crossing(log_below, log_above, log_growth(memory))))

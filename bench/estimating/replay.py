@@ -7,6 +7,7 @@ is a kind of memory, such as "weights", with a layer's name. A `Tally` sees ever
 totals. `CudaRules` makes torch choose on the CPU the operators and dtypes that it would choose on CUDA.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import ExitStack, nullcontext
@@ -31,7 +32,7 @@ from framecost.bench.estimating.placement import FactoryWatcher, Placement, Tran
 from framecost.bench.records.case import Case
 from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build_shapes
-from framecost.bench.workload.call import Call, MarkedTensors, loss_of, tensors_in
+from framecost.bench.workload.call import Call, MarkedTensors, loss_of, storages_in, tensors_in
 from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.stored_weights import bitsandbytes_layers, stored_parts
 from framecost.models.modes import set_training
@@ -63,6 +64,10 @@ class _OptimiserStep(NamedTuple):
 _OPTIMISER_STEPS = {"sgd": _OptimiserStep(passes=8, kernels=3), "adamw": _OptimiserStep(passes=20, kernels=8)}
 
 
+class ReplayTooLongError(Exception):
+    """A replay was stopped, as it had run the most operators that it was allowed."""
+
+
 @dataclass
 class Replay:
     """What a call would allocate and launch on CUDA."""
@@ -74,6 +79,8 @@ class Replay:
     # The bytes of gradients that are allocated only after the peak. If gradients were accumulated over several steps,
     # these would be alive at the peak too.
     later_gradient_bytes: int = 0
+    # The bytes that the call's own tensors take after each operator.
+    live_bytes: list[int] = field(default_factory=list)
     # How often each kernel is launched.
     kernels: Counter[Kernel] = field(default_factory=Counter)
     # The copies between the host and the GPU, and the bytes that operators write in the host's memory.
@@ -92,6 +99,8 @@ class Replay:
     # What the replay itself cost on this machine: the operators that it ran, and the bytes of inputs that were real.
     operators: int = 0
     real_bytes: int = 0
+    # The replay is stopped if it runs more operators than this.
+    most_operators: float = math.inf
     # For a video-language model: the share of its context window that it uses, and the kernels of each new token.
     context_share: float = 0
     token_kernels: Counter[Kernel] = field(default_factory=Counter)
@@ -123,10 +132,13 @@ class _KernelTally(Tally):
         """Run one operator, and note its memory and the kernel that it would launch. This is called for each one."""
         result = run()
         self._replay.operators += 1
+        if self._replay.operators > self._replay.most_operators:
+            raise ReplayTooLongError
         self.note_randomness(name, run)
         is_on_host = self._placement.place(name, arguments, result)
         if not is_on_host:
             self.note_memory(name, arguments, run, result)
+        self._replay.live_bytes.append(self.memory.live_bytes)
         if touches_no_values(name, run.func) or not tensors_in(result):
             return result
         if name in QUANTISED_PRODUCTS:
@@ -197,11 +209,13 @@ def _note_work_on_host(replay: Replay) -> None:
         replay.unknown.add("the tensors that it keeps on the host")
 
 
-def _replay_once(call: Call, case: Case, rules: CudaRules, mode: ShapesOnly, state: ModelState) -> Replay:
+def _replay_once(
+    call: Call, case: Case, rules: CudaRules, mode: ShapesOnly, state: ModelState, most_operators: float
+) -> Replay:
     """Replay the next call of a module that is ready to run on shapes. The peak includes what earlier calls kept."""
     module = call.module
     train = case.mode == "train"
-    replay = Replay()
+    replay = Replay(most_operators=most_operators)
     placement = state.placement
     placement.transfers = replay.transfers
     rules.recurrent_steps.clear()
@@ -241,25 +255,29 @@ def _replay_once(call: Call, case: Case, rules: CudaRules, mode: ShapesOnly, sta
         replay.kernels[Kernel(RECURRENT_STEP, 0, weight_bytes // 2)] += steps * (4 if train else 2)
     replay.reads_random_numbers = tally.reads_random_numbers
     replay.flash_mattered = rules.flash_mattered
-    replay.real_bytes = bytes_written([tensor for tensor in call.tensors() if not tensor.is_meta])
+    replay.real_bytes = sum(
+        storage.nbytes() for storage in storages_in(call.tensors()) if storage.device.type != "meta"
+    )
     replay.peak += Counter({_STATE: state.built_bytes()})
     replay.host_attribute_bytes = state.host_attribute_bytes()
     _note_work_on_host(replay)
     return replay
 
 
-def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Placement) -> Replay:
+def _replay_until_steady(
+    call: Call, case: Case, rules: CudaRules, placement: Placement, most_operators: float
+) -> Replay:
     """Replay calls until the model's state has its full size. Give the last call's kernels, and the highest peak."""
     module = call.module
     meta_weights = [tensor for tensor in tensors_of(module) if tensor.is_meta]
     with restoring_state(module, restore_values=False), shapes_only(module, "cpu") as mode:
         set_training(module, case.mode == "train")
         state = ModelState(call, placement, meta_weights)
-        replays = [_replay_once(call, case, rules, mode, state)]
+        replays = [_replay_once(call, case, rules, mode, state, most_operators)]
         # A video-language model returns its cache, and keeps none.
         may_keep_state = not isinstance(module, VideoLanguage)
         while may_keep_state and not placement.guessed_wrong and state.needs_another_call(replays[-1].operators):
-            replays.append(_replay_once(call, case, rules, mode, state))
+            replays.append(_replay_once(call, case, rules, mode, state, most_operators))
     highest = max(replays, key=lambda replay: replay.peak.total())
     return replace(
         replays[-1],
@@ -269,7 +287,14 @@ def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Pl
     )
 
 
-def replay_call(call: Call, case: Case, *, has_flash: bool = True, built_on_gpu: MarkedTensors | None = None) -> Replay:
+def replay_call(
+    call: Call,
+    case: Case,
+    *,
+    has_flash: bool = True,
+    built_on_gpu: MarkedTensors | None = None,
+    most_operators: float = math.inf,
+) -> Replay:
     """Replay a call in the case's mode. Its peak leaves out the weights.
 
     `has_flash` says whether the GPU has flash attention. `built_on_gpu` are tensors that the factory put on the GPU.
@@ -280,7 +305,7 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True, built_on_gpu:
         while True:
             placement = Placement(refuted, built_on_gpu)
             rules.device.is_on_host = placement.is_on_host
-            replay = _replay_until_steady(call, case, rules, placement)
+            replay = _replay_until_steady(call, case, rules, placement, most_operators)
             if not placement.guessed_wrong:
                 break
     if placement.swaps_layers:
@@ -293,7 +318,7 @@ def on_the_cpu(case: Case) -> Case:
     return case.but(device="cpu", dtype="float32" if case.dtype == "tf32" else case.dtype, video=None, new_tokens=None)
 
 
-def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
+def replay_case(case: Case, *, has_flash: bool = True, most_operators: float = math.inf) -> Replay:
     """Build the case without values, and replay it. Its peak includes the weights."""
     device = CudaDevice(is_ampere_or_later=has_flash)
     factory = FactoryWatcher()
@@ -306,7 +331,9 @@ def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
             with factory if is_users else nullcontext():
                 workload = build_shapes(on_the_cpu(case))
         skip_copies(workload.module, leaves_out_copies(case))
-        replay = replay_call(workload.call(), case, has_flash=has_flash, built_on_gpu=factory.on_gpu)
+        replay = replay_call(
+            workload.call(), case, has_flash=has_flash, built_on_gpu=factory.on_gpu, most_operators=most_operators
+        )
     replay.flash_mattered |= device.generation_was_read
     replay.size_doubt = why_size_is_unknown(workload.module)
     replay.peak += _weight_bytes(workload) - Counter({MemoryUse("weights"): replay.host_attribute_bytes})

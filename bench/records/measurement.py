@@ -12,9 +12,23 @@ Interval = tuple[float, float]
 #   "field"      the receptive field, which is how many frames affect one position in time
 #   "flow"       the cost of computing optical flow, which is the motion between frames that some models read
 #   "estimates"  the estimates for GPUs that the case did not run on
+#   "largest_batch" and "most_frames"   those two figures of the estimates
 #   "advice"     the fixes that may make the model faster
 #   "input"      everything that a probe finds; only the results of earlier releases have this kind
-Doubted = Literal["input", "counts", "latency", "device", "order", "field", "flow", "accuracy", "estimates", "advice"]
+Doubted = Literal[
+    "input",
+    "counts",
+    "latency",
+    "device",
+    "order",
+    "field",
+    "flow",
+    "accuracy",
+    "estimates",
+    "largest_batch",
+    "most_frames",
+    "advice",
+]
 
 
 class Measurement(Strict):

@@ -375,6 +375,12 @@ class Evaluated(Measurement):
     evaluation: Evaluation | None = None
 
 
+LimitName = Literal["largest_batch", "most_frames"]
+# What rules out a larger size: the GPU's memory, a language model's context window, the model's own code, or only the
+# end of the sizes that framecost searches.
+LimitedBy = Literal["memory", "context", "model", "search"]
+
+
 class GpuEstimate(Strict):
     """Estimates for a case on a GPU that it did not run on."""
 
@@ -387,6 +393,7 @@ class GpuEstimate(Strict):
     # The largest batch that fits with the case's frames, and the most frames that fit with the case's batch.
     largest_batch: int | None = None
     most_frames: int | None = None
+    limited_by: dict[LimitName, LimitedBy | None] = {"largest_batch": None, "most_frames": None}
     # The likeliest time of a call, and its range.
     latency_ms: float | None = None
     latency_range: Interval | None = None

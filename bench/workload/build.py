@@ -39,7 +39,7 @@ from framecost.bench.workload.inputs import OwnInputs, unpack
 from framecost.bench.workload.layout_detection import detect_layout, detect_layout_of_inputs
 from framecost.bench.workload.stored_weights import bitsandbytes_layers, cast_unquantised, is_ordinary
 from framecost.bench.workload.torch_patches import replacing_uniform
-from framecost.errors import UnsupportedError
+from framecost.errors import ContextError, FixedInputsError, UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.modes import set_training, stream
 from framecost.models.outside.hub import saved_model
@@ -174,7 +174,7 @@ def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
                 "Correct --frames, --size or --layout."
             )
         if case.batch > 1:
-            raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
+            raise FixedInputsError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
         if case.video:
             raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
     remedy = "Export it at that shape" if entry.is_graph else "Have the factory take and use `{}`"
@@ -183,7 +183,7 @@ def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
         # A case that gives only one side accepts any width.
         has_other_width = case.frame_width is not None and width != case.frame_width
         if frames != case.frames or height != case.size or has_other_width:
-            raise UnsupportedError(
+            raise FixedInputsError(
                 f"{case.model} brings inputs with {frames} frames of {height} x {width}, not {case.frames} of "
                 f"{' x '.join(map(str, case.sides()))}. Use --frames {frames} --size {height}x{width}. "
                 f"For another clip: {remedy.format('frames` and `size').lower()}, or correct --layout."
@@ -258,17 +258,28 @@ def _stated_layout(case: Case) -> str:
     return lookup(case.model).layout or "BCTHW"
 
 
+def _for_equal_videos(batch: int, tensor: Tensor) -> Tensor:
+    """Turn a processor's tensor for one black video into that for `batch` of them, which it joins on the first axis."""
+    if tensor.is_floating_point() and batch > 1 and batch * tensor.numel() > _LARGEST_TRIED_CLIP:
+        # One value stands for all these pixels, so that they take no memory.
+        return tensor.flatten()[0].expand(batch * len(tensor), *tensor.shape[1:])
+    return tensor if batch == 1 else torch.cat([tensor] * batch)
+
+
 def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_pixels: bool) -> Workload:
     if case.mode != "inference":
         raise UnsupportedError("A video-language model is timed to its first token. Use --mode inference.")
     dtype = getattr(torch, case.tensor_type())
     _cast(module.to(device), dtype)
     # The model's control flow depends on its prompt's values, so even a count needs inputs that have values.
-    clip = clip_of(case) if real_pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
-    call = _prompted_call(module, clip, case.device, dtype)
+    if real_pixels:
+        call = _prompted_call(module, clip_of(case), case.device, dtype)
+    else:
+        black_clip = torch.zeros((), device="cpu").expand(case.but(batch=1).clip_shape())
+        call = _prompted_call(module, black_clip, case.device, dtype).mapped(partial(_for_equal_videos, case.batch))
     # This is the share of the model's context window that the prompt and the new tokens would fill.
     if case.new_tokens and module.context_share(call.kwargs, case.new_tokens) > 1:
-        raise UnsupportedError(
+        raise ContextError(
             f"The prompt and {case.new_tokens:,} new tokens are longer than the model's context of {module.context:,} "
             "tokens. Lower --new-tokens or --frames."
         )

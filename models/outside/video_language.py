@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from framecost.errors import InputError, UnsupportedError, quoted
+from framecost.errors import ContextError, InputError, UnsupportedError, quoted
 from framecost.models.layouts import Size, sides
 from framecost.models.outside.zoos import library
 
@@ -159,7 +159,7 @@ class VideoLanguage(nn.Module):
             tried = min(max(int(self.context / per_frame), fits + 1), too_many - 1)
         if fits < frames:
             fix = f"At most {fits} frames fit. Lower --frames." if fits else "No frame fits. Lower --size."
-            raise UnsupportedError(
+            raise ContextError(
                 f"{frames} frames make a prompt longer than the model's context of {self.context:,} tokens. {fix}"
             )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
 from framecost.bench.records.measurement import Interval
-from framecost.bench.records.measurements import GpuEstimate
+from framecost.bench.records.measurements import GpuEstimate, LimitedBy, LimitName
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import same_input, shape, size
 from framecost.reports.data.figures import Figure, exact, share
@@ -20,6 +20,9 @@ from framecost.reports.sections.explanations import Method
 _MOST_PEAK_TABLES = 40
 # The search for the largest size that fits goes in steps of up to this, so it may stop that far below its limit.
 _LARGEST_SEARCH_STEP = 8
+_SEARCH_ENDS = {"largest_batch": LARGEST_BATCH, "most_frames": MOST_FRAMES}
+# In a sentence, these words follow a size that a larger GPU would not raise.
+_OTHER_LIMITS: dict[LimitedBy | None, str] = {"context": " by its context", "model": " by its own limit"}
 
 
 class _Row(NamedTuple):
@@ -52,22 +55,35 @@ def _token_time(row: _Row) -> Figure:
     return _time_if_it_fits(row, row.estimate.token_ms, row.estimate.token_range)
 
 
-def _largest_size_text(size: int | None, limit: int) -> str:
-    """Write the largest batch or the most frames that fit. The search stops at `limit`, so a size there gets a ≥."""
+def _size_text(estimate: GpuEstimate, name: LimitName) -> str:
+    """Write the largest batch or the most frames that fit. A size at which the search ended gets a ≥."""
+    size = getattr(estimate, name)
     if size == 0:
         return "none"
-    if size is not None and size > limit - _LARGEST_SEARCH_STEP:
+    limited_by = estimate.limited_by[name]
+    # A record of an earlier release does not say what limits a size.
+    is_near_search_end = size is not None and size > _SEARCH_ENDS[name] - _LARGEST_SEARCH_STEP
+    if limited_by == "search" or (limited_by is None and is_near_search_end):
         return f"≥{exact(size)}"
     return exact(size)
+
+
+def _limit_cell(estimate: GpuEstimate, name: LimitName) -> str:
+    """Write a size with what limits it, as in "104 (context)"."""
+    limited_by = estimate.limited_by[name]
+    text = _size_text(estimate, name)
+    return text if limited_by in (None, "search") else f"{text} ({limited_by})"
 
 
 def _caption(rows: Sequence[_Row]) -> str:
     records = [row.record for row in rows]
     has_float32 = any(record.dtype == "float32" for record in records)
     is_launch_bound = any(row.estimate.waits_for_launches and row.estimate.fits for row in rows)
+    has_limits = any(any(row.estimate.limited_by.values()) for row in rows)
     notes = {
         "Memory is torch's peak, and a fit also allows for CUDA's own needs.": True,
         "The largest batch is at the given frames, and the most frames at the given batch.": True,
+        "Brackets name what limits each: the GPU's memory, the model's context, or the model itself.": has_limits,
         "Nothing multiplies in TF32, which torch allows by default for convolutions.": has_float32,
         "Optical flow is left out.": any("two-stream" in record.model for record in records),
         "Time is to the first token.": any(record.tokens for record in records),
@@ -89,6 +105,8 @@ def _csv_columns(rows: Sequence[_Row]) -> Columns[_Row]:
         "Estimated memory (MB)": lambda row: Figure(row.estimate.memory_mb).in_full(),
         "Estimated largest batch": lambda row: Figure(row.estimate.largest_batch).in_full(),
         "Estimated most frames": lambda row: Figure(row.estimate.most_frames).in_full(),
+        "Estimated limit of batch": lambda row: row.estimate.limited_by["largest_batch"] or "",
+        "Estimated limit of frames": lambda row: row.estimate.limited_by["most_frames"] or "",
         "Estimated time, low (ms)": lambda row: _latency(row).end(0).in_full(),
         "Estimated time, high (ms)": lambda row: _latency(row).end(1).in_full(),
     }
@@ -112,8 +130,8 @@ def estimates_table(records: Sequence[Record]) -> Table:
         "Est. memory (GB)": lambda row: str(_gigabytes(row.estimate.memory_mb)),
         "Est. time (ms)": lambda row: str(_latency(row)),
         "Est. token (ms)": lambda row: str(_token_time(row)),
-        "Largest batch": lambda row: _largest_size_text(row.estimate.largest_batch, LARGEST_BATCH),
-        "Most frames": lambda row: _largest_size_text(row.estimate.most_frames, MOST_FRAMES),
+        "Largest batch": lambda row: _limit_cell(row.estimate, "largest_batch"),
+        "Most frames": lambda row: _limit_cell(row.estimate, "most_frames"),
     }
     table = table_of(
         "estimates",
@@ -159,9 +177,11 @@ def _gpu_with_largest_sizes(estimate: GpuEstimate, opening: str) -> str:
     """Name the GPU with what it holds, as in "a100 (up to batch 8, or 64 frames)", where `opening` is "up to"."""
     sizes = []
     if estimate.largest_batch:
-        sizes.append(f"batch {_largest_size_text(estimate.largest_batch, LARGEST_BATCH)}")
+        cause = _OTHER_LIMITS.get(estimate.limited_by["largest_batch"], "")
+        sizes.append(f"batch {_size_text(estimate, 'largest_batch')}{cause}")
     if estimate.most_frames:
-        sizes.append(f"{_largest_size_text(estimate.most_frames, MOST_FRAMES)} frames")
+        cause = _OTHER_LIMITS.get(estimate.limited_by["most_frames"], "")
+        sizes.append(f"{_size_text(estimate, 'most_frames')} frames{cause}")
     return f"{estimate.gpu} ({opening} {', or '.join(sizes)})" if sizes else estimate.gpu
 
 

@@ -22,6 +22,14 @@ class UnsupportedError(InputError):
     """The request is well formed, but this model or device cannot take it."""
 
 
+class ContextError(UnsupportedError):
+    """A prompt is longer than a language model's context window."""
+
+
+class FixedInputsError(UnsupportedError):
+    """The inputs that a factory brings cannot be given the batch or the clip that was asked for."""
+
+
 class UnknownOptionError(InputError):
     """A model was given an option that it does not have."""
 

@@ -104,7 +104,9 @@ def count(
                 show(textwrap.fill(finding, shutil.get_terminal_size().columns) + "\n")
 
         study = count_study(Plan([cases], baselines_of(cases, suite)), suite, run, by, fvcore)
-        _deliver(destination.measure(study, journal, quietly=True), journal, suite, destination, json_fields, print_one)
+        # Only the estimates take long enough to need a progress bar.
+        measured = destination.measure(study, journal, quietly=not suite.gpu)
+        _deliver(measured, journal, suite, destination, json_fields, print_one)
 
 
 def probe(

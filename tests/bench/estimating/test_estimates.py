@@ -1,9 +1,7 @@
 """Estimates for GPUs: the search for what fits, the time, the data sheets, and the commands."""
 
 import csv
-import functools
 import json
-import math
 import random
 from collections import Counter
 from pathlib import Path
@@ -18,7 +16,6 @@ from torch import nn
 
 import framecost
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.estimating.latency import Kernel, latency_of, trains_3d_convolutions
 from framecost.bench.estimating.replay import replay_case
@@ -26,38 +23,8 @@ from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.workload.build import build
 from framecost.models.outside.video_language import Cache
 
-MEMORIES = [10e3, 14e3, 23e3, 39e3, 78e3, 138e3]
 SHEET = "[mine]\nmemory_mib = 2048\ngb_per_s = 100\nfloat32_tflops = 2\nhalf_tflops = 8\nwatts = 50\n"
 NET = "import torch\ndef build(): return torch.nn.Sequential(torch.nn.Conv3d(3, 64, 3, padding=1), torch.nn.ReLU())"
-
-
-@given(
-    fixed=st.floats(50, 20e3),
-    slope=st.floats(3, 3000),
-    square=st.sampled_from([0, 0.001, 0.1]),
-    step=st.sampled_from([1, 8]),
-    limit=st.sampled_from([100, 4096]),
-)
-def test_the_search_never_says_more_than_fits_and_misses_little(fixed, slope, square, step, limit):
-    def need(size):
-        return fixed + slope * (size + square * size**2) if size <= limit else math.inf
-
-    found = Search(need, {8: need(8)}, fixed, step, 4096, 4096).largest_in(MEMORIES)
-    for memory in MEMORIES:
-        truth = max((size for size in range(step, 4097, step) if need(size) <= memory), default=0)
-        assert truth / 1.1 <= found[memory] <= truth
-
-
-@pytest.mark.parametrize(("power", "expected"), [(1, 1000), (2, 1000), (3, None)])
-def test_beyond_its_reach_the_search_extends_only_a_line_or_a_parabola(power, expected):
-    tried = []
-
-    def need(size):
-        tried.append(size)
-        return 100 + size**power
-
-    memory = 100 + 1000.5**power
-    assert Search(need, {8: need(8)}, 100, 1, 4096, 64).largest_in([memory]) == {memory: expected} and max(tried) <= 64
 
 
 @pytest.mark.parametrize("mode", ["inference", "train"])
@@ -105,19 +72,6 @@ def test_rows_on_other_inputs_say_so(cli):
     write({"net.py": NET + "\ndef long(frames=16): return build()"})
     shown = cli("table", "net.py:build", "net.py:long", "--counts-only", "--gpu", "t4", "--gpu", "l4").out
     assert shown.count("16 × 112², batch 1") == shown.count(" 8 × 112², batch 1") == 2
-
-
-def test_a_loop_over_clips_is_extended_from_a_small_batch(own_case):
-    batches = []
-
-    def forward(x):
-        batches.append(len(x))
-        return [functools.reduce(lambda clip, _: clip + 1, range(100), clip) for clip in x]
-
-    (found,) = estimate_case(own_case(lambda: Apply(forward), size=224), gpus_named(["t4"])).estimates
-    # Each clip and its result, with a tenth more, in what CUDA leaves of the memory.
-    assert found.largest_batch == pytest.approx((15360 * 2**20 - 1e9) / 1.2 / (2 * 3 * 8 * 224**2 * 4), abs=2)
-    assert max(batches) < 40
 
 
 def test_a_factorys_own_inputs_need_no_memory_for_a_large_batch(own_case):
@@ -271,7 +225,16 @@ def test_the_cache_grows_as_in_transformers_own_generation(folders, family):
     # Its context of 100 tokens is the limit, and not the memory.
     assert 0 < found.token_ms < found.latency_ms and counts_of(case.but(frames=found.most_frames)).tokens + 7 <= 100
     with pytest.raises(framecost.InputError, match="context"):
-        counts_of(case.but(frames=found.most_frames + 3))
+        counts_of(case.but(frames=found.most_frames + 2))
+    assert found.limited_by["most_frames"] == "context"
+
+
+@pytest.mark.parametrize("family", ["qwen", "llava"])
+def test_a_replayed_batch_has_the_inputs_that_the_processor_makes(folders, family, monkeypatch):
+    monkeypatch.setattr("framecost.bench.workload.build._LARGEST_TRIED_CLIP", 0)
+    case = case_of(folders[family], frames=4, size=56, batch=3)
+    real = build(case).plain.tensors()
+    assert replay_case(case).bytes_of("inputs") == sum(tensor.nbytes for tensor in real)
 
 
 def test_a_sliding_window_stops_growing():
