@@ -253,6 +253,7 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
         trainable_params=sum(weight.numel() for weight in workload.module.parameters() if weight.requires_grad),
         estimated_memory_mb=None if size_doubt else memory_bytes / 1e6,
         doubts={"estimates": size_doubt} if size_doubt else {},
+        built_on_meta=is_on_meta(workload.module) if is_built_by_user(case) else None,
         own_inputs=_input_shapes(workload.plain) if workload.own_inputs else None,
     )
 

@@ -69,7 +69,7 @@ class ModelState:
 
     def _find(self) -> tuple[dict[torch.UntypedStorage, Tensor], list[int]]:
         """Walk through the model. Return a tensor for each storage of its state, and the whole numbers in it."""
-        tensors = {}
+        tensors: dict[torch.UntypedStorage, Tensor] = {}
         numbers = []
         for value in reachable_values(self._module):
             if type(value) is int:

@@ -197,7 +197,7 @@ class Placement(TorchFunctionMode):
         self._note_copy(tensor, destination)
         copy: Tensor = self._run_to(destination, partial(tensor.to, dtype=dtype, copy=True))
         if copy.requires_grad:
-            copy.register_hook(partial(self._copy, destination=origin))  # type: ignore[no-untyped-call]
+            copy.register_hook(partial(self._copy, destination=origin))
         return copy
 
     def _move(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

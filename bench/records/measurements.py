@@ -70,6 +70,8 @@ class Counts(PromptCounts):
     # How the counts were found: from the tensors' "shapes" without computing any values, by "running" the model, or
     # from the "graph" in an ONNX file.
     counted_by: str | None = None
+    # Whether a user's factory builds its weights on the meta device, so that the model cannot be run.
+    built_on_meta: bool | None = None
     # The peak memory on the CPU, as estimated from shapes.
     estimated_memory_mb: float | None = None
     # The shapes of the inputs, if the model's factory supplied them.

@@ -162,7 +162,8 @@ class Count(Untimed):
 
     def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
         assert isinstance(measurement, Counts)
-        if measurement.estimated_memory_mb is None:
+        # More memory would not let a model on the meta device run. The stage that needs its values says so.
+        if measurement.estimated_memory_mb is None or measurement.built_on_meta:
             return [measurement]
         return [measurement, *self.check_memory(case, measurement.estimated_memory_mb)]
 

@@ -230,7 +230,7 @@ def running_autograd_code_under(mode: TorchFunctionMode) -> Iterator[None]:
 
     def under_mode(function: Function) -> Function:
         def call(*args: Any) -> Any:
-            with nullcontext() if mode in _get_current_function_mode_stack() else mode:  # type: ignore[no-untyped-call]
+            with nullcontext() if mode in _get_current_function_mode_stack() else mode:
                 return function(*args)
 
         return call

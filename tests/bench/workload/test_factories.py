@@ -10,6 +10,8 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.replay import replay_case
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
+from framecost.bench.studies.studies import count_with_failed_rows
+from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import build, create, expected_layout
 from framecost.errors import InputError, UnsupportedError
 
@@ -57,6 +59,7 @@ def test_a_model_of_a_terabyte_is_counted_and_estimated(own_case):
     params = 4 + 17 * width + (width + 1) * width
     counts = counts_of(case)
     assert (counts.params, counts.macs) == (params, 8 * 16 * (16 * 3 + 16 * width + width**2))
+    assert count_with_failed_rows(Limits()).to_add(case, None, counts) == [counts]
     assert replay_case(case.but(dtype="bfloat16")).bytes_of("weights") == 2 * params
 
 
@@ -69,7 +72,7 @@ def test_the_meta_device_changes_no_figure(own_case, own_inputs):
         return (module, (torch.zeros(1, 3, 8, 16, 16),)) if own_inputs else module
 
     real, meta = (own_case(factory).but(mode="train", batch=2) for factory in (make, on_meta(make)))
-    assert counts_of(meta) == counts_of(real)
+    assert counts_of(meta) == counts_of(real).but(built_on_meta=True)
     assert replay_case(meta).peak == replay_case(real).peak
 
 
