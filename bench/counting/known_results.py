@@ -12,9 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from framecost.bench.workload.call import map_tensors, tensors_in
+
 # An argument of one of these types is its own description.
 _PLAIN_TYPES = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _TENSOR_TYPES = (FakeTensor, Tensor, nn.Parameter)
+_BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.native_batch_norm_backward.default)
 
 
 class _UnusualError(Exception):
@@ -44,7 +47,7 @@ def _layout_in_memory(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, device
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> tuple[Any, ...]:
     """Describe an argument by all that the shape of a result can depend on."""
     kind = type(value)
     if kind in _PLAIN_TYPES:
@@ -53,6 +56,14 @@ def _describe(value: Any) -> Hashable:
     if kind in (list, tuple):
         return tuple(map(_describe, value))
     return _layout_in_memory(value)
+
+
+def _is_plain_batch_norm(func: Any, args: Sequence[Any]) -> bool:
+    """Whether this is a batch norm of contiguous feature maps, whose other tensors have a value for each channel."""
+    if func not in _BATCH_NORMS or not isinstance(args[0], FakeTensor) or args[0].dim() < 3:
+        return False
+    shape = args[0].shape
+    return all(tensor.is_contiguous() and tensor.shape in (shape, shape[1:2]) for tensor in tensors_in(args))
 
 
 class KnownResults:
@@ -74,7 +85,7 @@ class KnownResults:
         if key in self._makers:
             return self._makers[key](args)
 
-        result = run()
+        result = self._batch_norm(func, args) if _is_plain_batch_norm(func, args) else run()
         if func._schema.is_mutable:
             # An in-place operator such as `relu_` only returns its argument. One such as `squeeze_` also changes it.
             changes_only_values = torch.Tag.inplace_view not in func.tags and not kwargs
@@ -84,6 +95,26 @@ class KnownResults:
             with suppress(_UnusualError):
                 self._makers[key] = self._maker_of(result, args)
         return result
+
+    def _batch_norm(self, func: Any, args: Sequence[Any]) -> Any:
+        """Run a batch norm on tiny tensors, and give its results their full sizes.
+
+        For each new shape, torch works a fake batch norm out from dozens of other operators, which is half the cost of
+        a convolutional network. The tiny shapes are the same for every layer, so torch's own cache answers them.
+        """
+        shape = args[0].shape
+        device = args[0].fake_device
+
+        def shrunk(tensor: Tensor) -> Tensor:
+            return torch.empty([min(side, 2) for side in tensor.shape], dtype=tensor.dtype, device=device)
+
+        def enlarged(tensor: Tensor) -> Tensor:
+            if tensor.numel() == 0:
+                return tensor
+            return torch.empty(shape if tensor.dim() > 1 else shape[1:2], dtype=tensor.dtype, device=device)
+
+        with self._mode:
+            return map_tensors(enlarged, func(*map_tensors(shrunk, args)))
 
     def _maker_of(self, result: Any, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         """Return a function that makes a result like this one for other arguments of the same description."""

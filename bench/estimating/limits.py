@@ -86,7 +86,7 @@ class _AxisReplays:
         # The part of the need that is the same at every size.
         fixed_bytes = case_replay.bytes_of("weights", "optimiser", "gradients") + case_replay.later_gradient_bytes
         self.fixed_need = _ALLOCATOR_FACTOR * fixed_bytes + CONTEXT_BYTES
-        self._replays = {self.case_size: case_replay}
+        self._replays: dict[int, Replay] = {self.case_size: case_replay}
         self._trials = {self.case_size: _trial_of(case_replay)}
         self._operators_left = _MOST_ADDED_OPERATORS_IN_ALL
 

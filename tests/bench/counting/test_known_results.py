@@ -13,6 +13,9 @@ OPERATIONS = {
     "offsets": lambda x: (x[0][1:], x[1][1:], x.unbind(1), x.split(3, 2)),
     "in place": lambda x: (x.relu_(), x.clone().unsqueeze_(0), x.clone().transpose_(0, 1)),
     "several results": lambda x: (x.max(1), x.sort(), x.sum(1, dtype=torch.float64), x.sum(1)),
+    "batch norm": lambda x: [
+        torch.native_batch_norm(maps, x[0, 0], x[0, 1], None, None, True, 0.1, 1e-5) for maps in (x, x[..., None])
+    ],
     "a view in disguise": lambda x: torch.ops.aten._unsafe_view(x, [8, 4]),
 }
 
