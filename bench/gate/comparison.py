@@ -76,11 +76,14 @@ class Comparison:
         how_to_fetch = self._missing_parts.advice(self.commit)
         self.notes = [f"The base is not whole. {how_to_fetch}"] if how_to_fetch else []
         python = _python_executable(self.settings.base_python)
-        self.base = Side(self.root, tree=scratch / "tree", folder=self.folder, scratch=scratch / "base", python=python)
-        self.now = Side(self.root, tree=self.root, folder=self.folder, scratch=scratch / "now")
+        self.base = self._make_side(tree=scratch / "tree", scratch=scratch / "base", python=python)
+        self.now = self._make_side(tree=self.root, scratch=scratch / "now", python=None)
         self.sides = (self.base, self.now)
         # A side's server imports the library of any model zoo that these names refer to, so that no worker has to.
         self.names_to_preload = [*(self.settings.models or []), *(self.settings.values_on("backbone"))]
+
+    def _make_side(self, tree: Path, scratch: Path, python: Path | None) -> Side:
+        return Side(self.root, tree, self.folder, scratch, python)
 
     def stop(self) -> None:
         for side in self.sides:
@@ -136,14 +139,23 @@ class Comparison:
         patterns = [*(asked["models"] or []), *block_names(asked["temporal"], asked["insert"])]
         return matching.plan_of(side, asked, patterns)
 
+    def _match(self) -> list[Match]:
+        """List the cases, and count each on both sides."""
+        plans = on_both(self.sides, self._plan)
+        # A request that is invalid, or that neither side can plan, is the user's mistake and not a regression.
+        matching.require_usable(*plans)
+        return matching.match(self.sides, *plans)
+
+    def _note_if_absent(self, match: Match) -> None:
+        """If the base lacks the model, note in `match` whether it is new, was renamed, or may replace a removed one."""
+        if matching.is_absent(self.base, match.case.model):
+            matching.find_predecessor(self.base, match)
+
     def run(self, run: Run, progress: Callable[[str, float], None]) -> list[Record]:
         """Count and time every case on both sides. Returns a record for each, with its verdict under `gate`."""
         progress("Counting", 0)
         self._start(self.sides)
-        plans = on_both(self.sides, self._plan)
-        # A request that is invalid, or that neither side can plan, is the user's mistake and not a regression.
-        matching.require_usable(*plans)
-        matches = matching.match(self.sides, *plans)
+        matches = self._match()
         # A file's stamp is its size and times of change. A save during the run would mix two versions in one verdict,
         # so the stamps are checked again at the end.
         source_files = [Path(file) for match in matches for file in match.imports.get("files", ())]
@@ -154,9 +166,8 @@ class Comparison:
         for match in matches:
             model = match.case.model
             match.name = labels.get(model, model) + match.name.removeprefix(model)
-            if isinstance(match.base, CaseFailure) and matching.is_absent(self.base, model):
-                # This notes in `match` whether the model is new, had a former name, or may replace a removed one.
-                matching.find_predecessor(self.base, match)
+            if isinstance(match.base, CaseFailure):
+                self._note_if_absent(match)
                 # The model may be in a submodule of the base that this clone lacks, so it is not known to be new.
                 if self._missing_parts.submodules:
                     match.is_new_model = False
