@@ -40,6 +40,7 @@ def _layout_in_memory(tensor: Tensor) -> tuple[Any, ...]:
     """Describe a tensor by the first five fields of a `_Result`."""
     if type(tensor) not in _TENSOR_TYPES or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise _UnusualError
+    # torch may only mark a tensor as conjugated or negated, and the description has no field for such a mark.
     if tensor.dtype.is_complex or tensor.is_neg():
         raise _UnusualError
     # Asking a fake tensor for its `device` would go through the dispatcher.
@@ -87,11 +88,13 @@ class KnownResults:
 
         result = self._batch_norm(func, args) if _is_plain_batch_norm(func, args) else run()
         if func._schema.is_mutable:
-            # An in-place operator such as `relu_` only returns its argument. One such as `squeeze_` also changes it.
+            # An in-place operator such as `relu_` only returns its argument. One such as `squeeze_` also changes its
+            # shape, and has the tag below. With keyword arguments, an operator may write to `out` instead.
             changes_only_values = torch.Tag.inplace_view not in func.tags and not kwargs
             if starts_with_fake and result is args[0] and changes_only_values:
                 self._makers[key] = lambda args: args[0]
         elif starts_with_fake or not func.is_view:
+            # A view of a real tensor is left out, since `_make` can put a view only on a fake tensor's storage.
             with suppress(_UnusualError):
                 self._makers[key] = self._maker_of(result, args)
         return result
@@ -106,11 +109,14 @@ class KnownResults:
         device = args[0].fake_device
 
         def shrunk(tensor: Tensor) -> Tensor:
+            # An axis keeps two elements, since torch treats an axis of one specially.
             return torch.empty([min(side, 2) for side in tensor.shape], dtype=tensor.dtype, device=device)
 
         def enlarged(tensor: Tensor) -> Tensor:
+            # An empty result, such as a statistic that was not computed, is empty at any size.
             if tensor.numel() == 0:
                 return tensor
+            # A result is either a batch of feature maps, or a vector with a value for each channel.
             return torch.empty(shape if tensor.dim() > 1 else shape[1:2], dtype=tensor.dtype, device=device)
 
         with self._mode:

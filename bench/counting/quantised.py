@@ -1,6 +1,7 @@
 """The operators of quantised layers: their macs, their scratch space, and running such layers on shapes alone.
 
-Scratch space is memory that an operator allocates and frees again before it returns.
+Scratch space is memory that an operator allocates and frees again before it returns. A fake tensor has a shape and a
+dtype, but no values. An operator's `arguments` are given by their names in its schema.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.workload.stored_weights import bitsandbytes_layers
-from framecost.models.outside.quantised_layer import PRODUCT
+from framecost.models.outside.quantised_layer import PRODUCT as STAND_IN_PRODUCT
 
 # These operators multiply an input, which is their first argument, by a quantised weight.
 QUANTISED_PRODUCTS = (
@@ -27,7 +28,8 @@ QUANTISED_PRODUCTS = (
     "bitsandbytes::int8_linear_matmul",
     "bitsandbytes::int8_scaled_mm",
     "bitsandbytes::int8_mixed_scaled_mm",
-    PRODUCT,
+    # This is framecost's own operator, with which a layer that has no values stands in for a quantised one.
+    STAND_IN_PRODUCT,
 )
 # The names of bitsandbytes' operators that only quantise or dequantise, and so have no macs, all hold this.
 _CONVERSION_WORD = "quant"
@@ -40,7 +42,7 @@ _INT32_BYTES = 4
 def product_macs(arguments: dict[str, Any], result: Any) -> int:
     """The macs of a quantised product. Each element of the result is a dot product along the input's last axis."""
     features = next(iter(arguments.values()))
-    # One operator also returns the input's outliers.
+    # int8_mixed_scaled_mm also returns the input's columns that were too large to quantise.
     output = result if isinstance(result, Tensor) else result[0]
     return int(output.numel() * features.shape[-1])
 
@@ -52,7 +54,8 @@ def only_converts(operator: str) -> bool:
 
 def cuda_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
     """The scratch space of a quantised product on CUDA. It is 0 for any other operator."""
-    if name == PRODUCT:
+    if name == STAND_IN_PRODUCT:
+        # The stand-in layer works out its scratch space itself, and passes it to the operator.
         return int(arguments["scratch_bytes"])
     if name == "bitsandbytes::int8_scaled_mm":
         # The sums are first stored as integers.

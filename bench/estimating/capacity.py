@@ -6,6 +6,9 @@ size or a number of frames. The answer is always a size that was replayed, and t
 The need is the largest of several sums that each grow with the size, so it is a convex function of the size. A straight
 line through two replays therefore lies above the need between them, and below the need outside them. Such lines choose
 the next size to replay, and show when no size that is much larger can fit.
+
+A `LimitedBy` says what rules out a larger size: the GPU's "memory", a language model's "context" window, the "model"
+itself by raising an error, or only the end of the sizes that the "search" tries.
 """
 
 import math
@@ -29,7 +32,7 @@ class Trial(NamedTuple):
     """What the replay of one size showed. The need is infinite if the model did not run."""
 
     need: float = math.inf
-    # The need in each of a few consecutive parts of the call. A part that is below the peak at a small size may grow
+    # The need in each of a few consecutive phases of the call. A phase that is below the peak at a small size may grow
     # faster than the peak does, as a decoder's output does.
     phase_needs: tuple[float, ...] = ()
     # The share of its context window that a video-language model fills.
@@ -47,7 +50,7 @@ class Limit(NamedTuple):
     doubt: str | None = None
 
 
-class _Ceiling(NamedTuple):
+class _HardLimit(NamedTuple):
     """The largest size that might run if memory were no limit, with what rules out the next, or why that is unknown."""
 
     size: int
@@ -56,6 +59,8 @@ class _Ceiling(NamedTuple):
 
 
 class _Point(NamedTuple):
+    """A point on the graph of some value, such as the need, against the size."""
+
     size: float
     value: float
 
@@ -93,6 +98,7 @@ class Search:
         # This is the smallest positive size that differs from the known sizes by a multiple of `step`.
         self._smallest = (min(known) - 1) % step + 1
         self._quick_size = self._round_down(quick_size)
+        # Whether a smaller size has been tried after one that could not be replayed. That is done only once.
         self._has_retreated = False
 
     def largest_in(self, memory: float) -> Limit:
@@ -102,19 +108,20 @@ class Search:
         for replays in range(_MOST_REPLAYS + 1):
             fitting, too_large = self._split_sizes(memory)
             best = fitting[-1] if fitting else 0
-            ceiling = self._ceiling(too_large)
-            high = self._round_down(min(self._upper_bound(memory), ceiling.size))
-            if best >= ceiling.size:
-                return Limit(doubt=ceiling.doubt) if ceiling.doubt else Limit(best, ceiling.limited_by)
+            hard_limit = self._hard_limit(too_large)
+            high = self._round_down(min(self._upper_bound(memory), hard_limit.size))
+            if best >= hard_limit.size:
+                return Limit(doubt=hard_limit.doubt) if hard_limit.doubt else Limit(best, hard_limit.limited_by)
+            # Larger replays would be slow, and even the largest size looks sure to fit.
             if not too_large and best >= self._quick_size and self._guess_beyond(fitting, memory) >= self._most:
                 return Limit(best, "search")
             ratio = _TARGET_RATIO if replays < _MOST_REPLAYS else _ACCEPTABLE_RATIO
             # A limit other than memory is found exactly, since it is often a round number that the user knows.
-            if high < ceiling.size and (high <= best * ratio or high < self._floor()):
+            if high < hard_limit.size and (high <= best * ratio or high < self._floor()):
                 return Limit(best, "memory")
             size = self._next_size(memory, high)
             if size is None:
-                return Limit(doubt=ceiling.doubt)
+                return Limit(doubt=hard_limit.doubt)
             if replays < _MOST_REPLAYS:
                 self._known[size] = self._trial_at(size)
         return Limit(doubt="its memory grows too unevenly. Give the size that you want, and read whether it fits")
@@ -145,12 +152,13 @@ class Search:
                 return sizes[:index], sizes[index:]
         return sizes, []
 
-    def _ceiling(self, too_large: list[int]) -> _Ceiling:
+    def _hard_limit(self, too_large: list[int]) -> _HardLimit:
+        """Stop short of the first size that did not run, or else at the end of the sizes that are searched."""
         for size in too_large:
             if not self._has_run(size):
                 trial = self._known[size]
-                return _Ceiling(size - self._step, trial.refused_by, trial.doubt)
-        return _Ceiling(self._round_down(self._most), "search", None)
+                return _HardLimit(size - self._step, trial.refused_by, trial.doubt)
+        return _HardLimit(self._round_down(self._most), "search", None)
 
     def _upper_bound(self, memory: float) -> float:
         """A size beyond which memory surely runs out."""
@@ -215,12 +223,14 @@ class Search:
         is_first_jump = len(fitting) == 2 and best - previous == self._step
         if is_first_jump and guess > _LONGEST_FIRST_JUMP * proportional:
             guess = min(proportional, self._quick_size)
-        return min(guess, crossing(earlier.context_share, later.context_share, 1))
+        # The context window is full at a share of 1.
+        return min(guess, crossing(earlier.context_share, later.context_share, level=1))
 
     def _guess_between(self, below: int, above: int, memory: float, high: int) -> float:
-        """Guess the limit between a size that fits and one that needs too much."""
+        """Guess the limit between a size that fits and one that needs too much. No size beyond `high` can fit."""
         # The line between the two lies above the need, so its crossing fits.
         low = _crossing(self._point(below), self._point(above), memory)
+        # If that size is already close enough to the upper bound, replaying it ends the search.
         if high <= self._round_down(low) * _TARGET_RATIO:
             return low
 

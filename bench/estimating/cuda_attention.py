@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda as switches
+from torch.backends import cuda as cuda_backend
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
@@ -30,7 +30,7 @@ _ALIGNMENT_BYTES = 16
 _PADDED_LENGTH = 8
 # A kernel's grid of blocks can be this long on the axis that runs over the batch.
 _MOST_SEQUENCES = 65_535
-# No GPU from before Ampere has more memory than this.
+# No GPU from before Ampere, NVIDIA's architecture of 2020, has more memory than this.
 _MOST_BYTES_BEFORE_AMPERE = 52e9
 
 
@@ -49,6 +49,7 @@ class Attention:
     dropout: float = 0
     is_causal: bool = False
     scale: float | None = None
+    # This allows grouped-query attention, in which several heads of the queries share one of the keys and values.
     enable_gqa: bool = False
 
     @property
@@ -68,13 +69,13 @@ class Attention:
         """
         is_fusable = self._has_fusable_layout()
         is_half_fusable = is_fusable and is_ampere_or_later and self.query.dtype in HALF_TYPES
-        if switches.flash_sdp_enabled() and is_half_fusable and self._suits_flash():
+        if cuda_backend.flash_sdp_enabled() and is_half_fusable and self._suits_flash():
             return SDPBackend.FLASH_ATTENTION
-        if switches.mem_efficient_sdp_enabled() and is_fusable and self._suits_efficient(is_ampere_or_later):
+        if cuda_backend.mem_efficient_sdp_enabled() and is_fusable and self._suits_efficient(is_ampere_or_later):
             return SDPBackend.EFFICIENT_ATTENTION
-        if switches.math_sdp_enabled():
+        if cuda_backend.math_sdp_enabled():
             return SDPBackend.MATH
-        if switches.cudnn_sdp_enabled() and is_half_fusable and self._suits_cudnn():
+        if cuda_backend.cudnn_sdp_enabled() and is_half_fusable and self._suits_cudnn():
             return SDPBackend.CUDNN_ATTENTION
         return SDPBackend.ERROR
 
@@ -120,8 +121,10 @@ class Attention:
         later = self.kernel(is_ampere_or_later=True)
         if (older, later) != (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION):
             return older != later
-        # These two kernels allocate the same, but only flash attention limits the batch. The output is like the query.
-        sequence_bytes = sum(tensor.nbytes for tensor in (*self.inputs, self.query)) / len(self.query)
+        # These two kernels allocate the same, but only flash attention limits the batch. That makes a difference only
+        # if a batch at the limit would fit in an older GPU's memory.
+        like_output = self.query
+        sequence_bytes = sum(tensor.nbytes for tensor in (*self.inputs, like_output)) / len(self.query)
         return sequence_bytes * _MOST_SEQUENCES < _MOST_BYTES_BEFORE_AMPERE
 
     def run(self, kernel: SDPBackend) -> Tensor:
@@ -153,9 +156,11 @@ class Attention:
         query, key, value = map(_padded, self.inputs) if kernel == SDPBackend.FLASH_ATTENTION else self.inputs
         if mask is not None:
             if any(stride % _PADDED_LENGTH for stride in mask.stride()[:-1]):
+                # The slice has the mask's own shape, but its rows now start at aligned addresses.
                 mask = _padded(mask)[..., : mask.shape[-1]]
             mask = mask.expand(*query.shape[:-1], key.shape[-2])
         if query.shape[1] != key.shape[1] and not FUSES_MORE_SHAPES and mask is None:
+            # This version's memory-efficient kernel takes no grouped queries, so flash attention itself runs.
             results = aten._scaled_dot_product_flash_attention(query, key, value, self.dropout, self.is_causal)
         else:
             # In training, the kernel also keeps the log-sum-exp of the scores, for its backward pass.
@@ -165,6 +170,7 @@ class Attention:
                 query, key, value, mask, is_trained, self.dropout, self.is_causal
             )
         output: Tensor = results[0]
+        # If the heads were padded, the padding is cut off again.
         return output if value is self.value else output[..., : self.value.shape[-1]]
 
 

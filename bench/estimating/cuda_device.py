@@ -37,9 +37,10 @@ _TOLD_THE_TRUTH = (
     "transformers.utils.",
     "triton.",
 )
-# torch.amp.custom_fwd, which is in this module, converts only the inputs that are on the device that it was given.
+# torch.amp.custom_fwd, which is in this module, converts only the inputs that are on the device that it was given. A
+# model gives it "cuda", so this one module of torch's is told what the model is told.
 _CUSTOM_FWD_MODULE = "torch.amp.autocast_mode"
-# The compute capabilities of Ampere and of the generation before it.
+# The compute capabilities of NVIDIA's Ampere GPUs, and of the Turing GPUs that came before them.
 _AMPERE = (8, 0)
 _TURING = (7, 5)
 
@@ -50,9 +51,10 @@ def _is_model_module(name: str) -> bool:
 
 
 def is_model_code(frame: FrameType) -> bool:
-    """Whether running code is the model's. A library that is being imported would keep the answer for good."""
+    """Whether the code that runs in a stack frame is the model's, and so is told that there is a GPU."""
     if not _is_model_module(frame.f_globals.get("__name__", "")):
         return False
+    # An installed library's top-level code runs once, on import, and would keep a pretended answer for good.
     return frame.f_code.co_name != "<module>" or not is_installed(Path(frame.f_code.co_filename))
 
 
@@ -72,6 +74,7 @@ class _CudaArgumentsToCpu(TorchFunctionMode):
             return args[0]
         if func is Tensor.to and len(args) > 1:
             args = (args[0], _cpu_for_cuda(args[1]), *args[2:])
+        # `torch.device("cuda")` only makes a name, which is replaced when it is used.
         if not kwargs or func is torch.device:
             return func(*args, **(kwargs or {}))
         if "device" in kwargs:
@@ -123,16 +126,19 @@ class CudaDevice:
 
     def __init__(self, *, is_ampere_or_later: bool) -> None:
         self._is_ampere_or_later = is_ampere_or_later
-        # Whether the model has asked for the GPU's generation, by which it may have chosen its layers or its dtype.
-        self.generation_was_read = False
-        # This says whether the model has put a tensor in the host's memory. Such a tensor gives its true device.
+        # Whether the model has asked for the compute capability, by which it may have chosen its layers or its dtype.
+        # If it has, the caller knows that an estimate for one GPU may not hold for an older or a newer one.
+        self.capability_was_read = False
+        # The caller may replace this, to say which tensors the model would keep in the host's memory even if it had a
+        # GPU. Such a tensor gives its true device.
         self.is_on_host: Callable[[Tensor], bool] = lambda tensor: False
 
     def _capability(self, device: Any = None) -> tuple[int, int]:
-        self.generation_was_read = True
+        self.capability_was_read = True
         return _AMPERE if self._is_ampere_or_later else _TURING
 
     def _has_bfloat16(self, including_emulation: bool = True) -> bool:
+        # Any GPU can emulate bfloat16, but only Ampere and later ones have it in hardware.
         return including_emulation or self._capability() >= _AMPERE
 
     def _property(self, answer: Any, real: Callable[[Tensor], Any]) -> property:
@@ -170,10 +176,12 @@ class CudaDevice:
         properties = {name: partial(self._property, answer) for name, answer in answers.items()}
         mode = _CudaArgumentsToCpu()
         with (
+            # Each of `properties` is called with the getter of the real property, and returns its replacement.
             replacing_tensor_properties(properties),
             replacing_cuda_functions(self._cuda_functions()),
+            # This covers the devices that are given to `torch.Generator` and `torch.load`, which `mode` does not see.
             replacing_named_devices(_cpu_for_cuda),
-            # Checkpointing runs the model's code again in the backward pass.
+            # Checkpointing runs the model's code again in the backward pass, so `mode` is entered there too.
             entering_in_backward(mode),
             mode,
         ):

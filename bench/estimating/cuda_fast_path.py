@@ -29,8 +29,10 @@ def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     if mask.dim() == 2:
         mask = mask[:, None, None]
     if scores.shape[-1] <= _LONGEST_MASKED_ROW:
+        # The kernel applies the mask itself, and allocates only its output, as a plain softmax does.
         return scores.softmax(-1)
-    # torch allocates the kernel's output before it finds the rows too long. So it holds the scores four times.
+    # torch allocates the kernel's output before it finds the rows too long. So it holds four tensors of this size: the
+    # scores, that output, the masked scores and their softmax.
     unused_output = torch.empty_like(scores)
     weights = scores.masked_fill(mask, -math.inf).softmax(-1)
     del unused_output
@@ -43,7 +45,11 @@ def _is_left_aligned(tokens: Tensor, is_token: Tensor) -> bool:
 
 
 class FastPath:
-    """The fast path's operators. `choose_kernel` says which kernel an attention would run on the GPU."""
+    """The fast path's operators. `choose_kernel` says which kernel an attention would run on the GPU.
+
+    An `Attention` holds the arguments of one call of scaled_dot_product_attention. Every kernel but MATH is "fused",
+    and never stores the matrix of scores.
+    """
 
     def __init__(self, choose_kernel: Callable[[Attention], SDPBackend]) -> None:
         self._choose_kernel = choose_kernel
@@ -61,7 +67,8 @@ class FastPath:
 
     def _attention(self, tokens: Tensor, _key: Tensor, _value: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
         """Run self-attention on (batch, tokens, width), and return its output with any weights that were asked for."""
-        width, heads, qkv_weight, qkv_bias, out_weight, out_bias, mask, need_weights, average_weights, _ = settings
+        width, heads, qkv_weight, qkv_bias, out_weight, out_bias = settings[:6]
+        mask, need_weights, average_weights, _mask_type = settings[6:]
 
         def split_heads(tensor: Tensor) -> Tensor:
             return torch.unflatten(tensor, -1, (heads, -1)).transpose(1, 2)
@@ -71,8 +78,9 @@ class FastPath:
 
         may_fuse = mask is None and not need_weights and width // heads % _FUSED_HEAD_MULTIPLE == 0
         # torch chooses the kernel by the layer's input, and not by the projections that the kernel will get.
-        trial = split_heads(tokens)
-        if may_fuse and self._choose_kernel(Attention(trial, trial, trial)) != SDPBackend.MATH:
+        input_heads = split_heads(tokens)
+        on_input = Attention(query=input_heads, key=input_heads, value=input_heads)
+        if may_fuse and self._choose_kernel(on_input) != SDPBackend.MATH:
             query, key, value = map(split_heads, linear(tokens, qkv_weight, qkv_bias).chunk(3, -1))
             return project(scaled_dot_product_attention(query, key, value)), None
 
@@ -85,17 +93,22 @@ class FastPath:
         if not need_weights:
             del weights
             return project(attended), None
+        # A sum over the heads stands in for their average, since only its shape matters.
         return project(attended), weights.sum(1) if average_weights else weights
 
     def _encoder_layer(self, tokens: Tensor, *settings: Any) -> Tensor:
+        # These are the width, the heads, and the weights and biases of the attention's two projections.
         attention_settings = settings[:6]
         use_gelu, norm_first, epsilon = settings[6:9]
+        # Each norm is a weight and a bias.
         first_norm = settings[9:11]
         second_norm = settings[11:13]
         up_weight, up_bias, down_weight, down_bias, mask, mask_type = settings[13:]
 
         def attend(x: Tensor) -> Tensor:
-            return self._attention(x, x, x, *attention_settings, mask, False, True, mask_type)[0]
+            need_weights = False
+            average_weights = True
+            return self._attention(x, x, x, *attention_settings, mask, need_weights, average_weights, mask_type)[0]
 
         def feed_forward(x: Tensor) -> Tensor:
             # The activation is part of the first product's kernel, and so needs no tensor of its own.
@@ -106,9 +119,9 @@ class FastPath:
             weight, bias = norm
             return layer_norm(x, x.shape[-1:], weight, bias, epsilon)
 
-        for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
+        for sublayer, norm in ((attend, first_norm), (feed_forward, second_norm)):
             if norm_first:
-                tokens = block(normalise(tokens, norm)).add_(tokens)
+                tokens = sublayer(normalise(tokens, norm)).add_(tokens)
             else:
-                tokens = normalise(block(tokens).add_(tokens), norm)
+                tokens = normalise(sublayer(tokens).add_(tokens), norm)
         return tokens

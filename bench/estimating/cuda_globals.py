@@ -20,8 +20,8 @@ from unittest.mock import patch
 from framecost.bench.host.user_code import is_users
 
 # A statement asks for a GPU if it names one of these functions of `torch.cuda`.
-_QUESTIONS = frozenset({"is_available", "device_count"})
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_GPU_QUERIES = frozenset({"is_available", "device_count"})
+_FUNCTION_NODES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class _Statement(NamedTuple):
@@ -39,7 +39,7 @@ def _nodes_run_on_import(node: ast.AST) -> Iterator[ast.AST]:
     """Walk a syntax tree, but not the bodies of its functions."""
     yield node
     for child in ast.iter_child_nodes(node):
-        if not (isinstance(node, _FUNCTIONS) and child in node.body):
+        if not (isinstance(node, _FUNCTION_NODES) and child in node.body):
             yield from _nodes_run_on_import(child)
 
 
@@ -55,7 +55,7 @@ def _statement(node: ast.stmt, file: str) -> _Statement:
         elif isinstance(part, ast.alias):
             borrows.add(part.name)
             binds.add(part.asname or part.name)
-        elif isinstance(part, (*_FUNCTIONS, ast.ClassDef)):
+        elif isinstance(part, (*_FUNCTION_NODES, ast.ClassDef)):
             binds.add(part.name)
     # What a class binds in its body are its attributes, and not globals.
     if isinstance(node, ast.ClassDef):
@@ -90,8 +90,9 @@ def _dependent_statements() -> list[tuple[ModuleType, _Statement]]:
     while True:
         independent = []
         for module, statement in waiting:
-            in_any_module = _QUESTIONS.union(*dependent_globals.values())
-            if statement.reads & dependent_globals[module] or statement.borrows & in_any_module:
+            # A borrowed name is matched by its spelling alone, whichever module it comes from.
+            dependent_names = _GPU_QUERIES.union(*dependent_globals.values())
+            if statement.reads & dependent_globals[module] or statement.borrows & dependent_names:
                 found.append((module, statement))
                 dependent_globals[module] |= statement.binds
             else:
@@ -103,7 +104,10 @@ def _dependent_statements() -> list[tuple[ModuleType, _Statement]]:
 
 @contextmanager
 def globals_recomputed() -> Iterator[None]:
-    """Run those statements again, and undo them after the `with` block. The caller makes torch report a GPU."""
+    """Run the statements that depend on a GPU again, and undo them after the `with` block.
+
+    The caller must already have made `torch.cuda` report a GPU.
+    """
     statements = _dependent_statements()
     with ExitStack() as undo:
         for module in {module for module, _ in statements}:

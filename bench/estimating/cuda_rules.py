@@ -25,7 +25,8 @@ from framecost.bench.estimating.cuda_fast_path import FastPath
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu, replacing_fast_path
 
 aten = torch.ops.aten
-# An operator's replacement is registered under each of these. Under inference_mode, counting calls the last directly.
+# An operator's replacement is registered under each of these. The last holds the code that splits an operator into
+# simpler ones, which our counting of operators runs directly under inference_mode.
 _DISPATCH_KEYS = ("CPU", "AutogradCPU", "CompositeImplicitAutograd")
 
 
@@ -37,7 +38,7 @@ def _softmax(tensor: Tensor, axis: int, dtype: torch.dtype | None = None) -> Any
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
     """Run dropout as CUDA does. For the backward pass, CUDA keeps a mask of bytes, and the CPU one of floats."""
-    dropped: Tensor = aten.native_dropout(tensor, probability, True)[0] if train and probability else tensor
+    dropped: Tensor = aten.native_dropout(tensor, probability, train=True)[0] if train and probability else tensor
     return dropped
 
 
@@ -46,6 +47,7 @@ class CudaRules:
 
     def __init__(self, *, has_flash: bool = True) -> None:
         self.has_flash = has_flash
+        # This answers the model's questions about its GPU, and notes whether it asked for the compute capability.
         self.device = CudaDevice(is_ampere_or_later=has_flash)
         self._attention_differs_before_ampere = False
         # This maps the bytes of a recurrent layer's hidden-to-hidden weight to the number of time steps that read such
@@ -55,7 +57,7 @@ class CudaRules:
     @property
     def flash_mattered(self) -> bool:
         """Whether the model would run differently on GPUs with and without flash attention, which came with Ampere."""
-        return self._attention_differs_before_ampere or self.device.generation_was_read
+        return self._attention_differs_before_ampere or self.device.capability_was_read
 
     def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
         """Stand in for cuDNN's recurrent layers, which take a whole sequence at once.
@@ -91,6 +93,7 @@ class CudaRules:
         return sequence, *final_states
 
     def _choose_kernel(self, attention: Attention) -> SDPBackend:
+        """Choose the GPU's kernel for one attention call's arguments, and note if an older GPU would differ."""
         self._attention_differs_before_ampere |= attention.differs_before_ampere()
         return attention.kernel(is_ampere_or_later=self.has_flash)
 
@@ -115,13 +118,17 @@ class CudaRules:
         with (
             warnings.catch_warnings(action="ignore"),
             _scoped_library("aten", "IMPL") as library,
+            # This makes a model's own `torch.autocast("cuda")` act on the CPU.
             cuda_autocast_on_cpu(),
+            # On their "fast path", torch's transformer layers run as one operator, which hides the tensors inside it.
             replacing_fast_path(FastPath(self._choose_kernel).functions()),
         ):
+            # These make the CPU's autocast convert the operators that CUDA's converts, to the same types.
             for name, kernel in autocast_kernels().items():
                 library.impl(name, kernel, "AutocastCPU")
             for name, kernel in replacements.items():
                 for dispatch_key in _DISPATCH_KEYS:
                     library.impl(name, kernel, dispatch_key)
+            # The model's code is told that its tensors are on a GPU.
             with self.device.pretended():
                 yield

@@ -5,6 +5,7 @@ slowed by a factor that was fitted to measured times for its kind of kernel.
 
 The kinds of convolution are "depthwise", "grouped", "pointwise" for a 1 × 1 kernel, and plain "convolution". A
 "product" is a matrix product, and a "transposition" is an elementwise kernel that reads its input out of order.
+A `Gpu` holds one GPU's data sheet: its TFLOPS at each precision, its memory's bandwidth and its power limit.
 """
 
 import math
@@ -69,7 +70,7 @@ _ENERGY: dict[Precision, int] = {"half": 1, "tf32": 2, "float32": 4}
 CONFIRMED_RANGE = (0.72, 1.43)
 WIDE_RANGE = (0.6, 1.78)
 # Kernels whose time is hard to predict are ignored as a risk up to this share of a call's time on the GPU. Beyond it,
-# unconfirmed kernels give the call the wide range, and backward passes of 3D convolutions leave it with no time at all.
+# unconfirmed kernels give the call the wide range, and `trains_3d_convolutions` tells the caller to give no estimate.
 _NOTICEABLE_SHARE = 0.1
 # Every kernel is assumed to take this long on top of its work, however small it is.
 _KERNEL_OVERHEAD_MS = 0.003
@@ -95,6 +96,7 @@ def _convolution(arguments: Mapping[str, Any], macs: int) -> tuple[str, int]:
     """
     out_channels, in_channels_per_group, *kernel_size = arguments["weight"].shape
     groups = arguments["groups"]
+    # Only the operator of the backward pass has this argument.
     is_backward = "grad_output" in arguments
     prefix = "3D " if len(kernel_size) == 3 else ""
     if in_channels_per_group == 1 and groups > 1:
@@ -137,10 +139,9 @@ def kernel_of(name: str, arguments: Mapping[str, Any], result: Any, macs: int, *
     """Describe the kernel that an operator launches. `tf32` says whether float32 products may use TF32."""
     inputs = tensors_in(dict(arguments))
     outputs = tensors_in(result)
-    # This is the memory traffic of any operator. The glossary's "bytes moved" covers only those that just move data.
-    moved_bytes = bytes_read(inputs) + bytes_written(outputs)
+    traffic_bytes = bytes_read(inputs) + bytes_written(outputs)
     if not macs:
-        return Kernel(_kind_without_macs(name, inputs, outputs[0]), 0, moved_bytes)
+        return Kernel(_kind_without_macs(name, inputs, outputs[0]), 0, traffic_bytes)
 
     # Only convolutions have an argument named "groups".
     if "groups" in arguments:
@@ -157,7 +158,7 @@ def kernel_of(name: str, arguments: Mapping[str, Any], result: Any, macs: int, *
         precision = "half"
     else:
         precision = "tf32" if tf32 else "float32"
-    return Kernel(kind, macs, moved_bytes, precision)
+    return Kernel(kind, macs, traffic_bytes, precision)
 
 
 def kernel_ms(kernel: Kernel, gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOWNS) -> float:
@@ -177,6 +178,7 @@ def kernel_ms(kernel: Kernel, gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOW
         # A GPU whose peak rate is high for its power limit lowers its clock under load. With `hypot`, the slowdown is
         # near 1 while the power that is needed is small, and grows in proportion to that power once it is large.
         computing_ms *= math.hypot(1, slowdowns["power"] * _ENERGY[kernel.precision] * tflops / gpu.watts)
+    # One GB a second is 1e6 bytes in a millisecond.
     moving_ms = kernel.bytes / gpu.gb_per_s / 1e6 * slowdowns.get(f"{kind_in_2d} bytes", 1)
 
     # This is a smooth maximum of the two times.

@@ -2,6 +2,10 @@
 
 A replay runs the case on shapes alone. A "size" is a value of one axis, which is "batch" or "frames". The "need" is the
 memory that a GPU must have for a call.
+
+A `Trial` is the need at one size. If the model did not run, it holds what refused the size, or a doubt if a replay
+cannot tell. A `Limit` is the largest size that fits with what rules out a larger one, or a doubt. A replay's
+`context_share` is the share of a language model's context window that it fills, and is 0 for any other model.
 """
 
 import math
@@ -32,7 +36,8 @@ _MOST_ADDED_OPERATORS_IN_ALL = 1_200_000
 _QUICK_ADDED_OPERATORS = 50_000
 # Some inputs need real values. They may take this share of the free memory, since making them takes a few copies.
 _REAL_INPUTS_SHARE = 0.25
-# A call is split into this many phases, of equally many operators.
+# A call is split into this many phases, of equally many operators. The search follows the need of each, since a phase
+# that is below the peak may overtake it at a larger size.
 _PHASES = 8
 # A model may take frames only in groups, or pad its clip to whole groups. These sizes of group are tried.
 _FRAME_STEPS = (1, 2, 4, 8)
@@ -65,15 +70,21 @@ def needed_bytes(replay: Replay) -> float:
 
 def _trial_of(replay: Replay) -> Trial:
     need = needed_bytes(replay)
+    # This lists the bytes that are allocated after each operator.
     live = replay.live_bytes
     phases = (live[len(live) * phase // _PHASES : len(live) * (phase + 1) // _PHASES] for phase in range(_PHASES))
     peaks = [max(phase, default=0) for phase in phases]
+    # A phase needs less than the whole call, by as much as its peak is below the highest.
     phase_needs = tuple(need - _ALLOCATOR_FACTOR * (max(peaks) - peak) for peak in peaks)
-    return Trial(need, phase_needs, replay.context_share)
+    return Trial(need=need, phase_needs=phase_needs, context_share=replay.context_share)
 
 
 class _AxisReplays:
-    """Replays one case at other sizes of one axis, as far as this machine can afford."""
+    """Replays one case at other sizes of one axis, as far as this machine can afford.
+
+    `case_replay` is the replay at the case's own size. `replay(case, most_operators=...)` makes another, and raises
+    ReplayTooLongError once it has run more operators than that.
+    """
 
     def __init__(
         self, case: Case, axis: Literal["batch", "frames"], case_replay: Replay, replay: Callable[..., Replay]
@@ -97,7 +108,10 @@ class _AxisReplays:
         return self._trials[size]
 
     def _predicted(self, size: int, amount: Callable[[Replay], int]) -> float:
-        """Extend an amount that replays have, such as their operators, along the line through the two largest."""
+        """Extend an amount that replays have, such as their operators, along the line through the two largest.
+
+        The result is 0, which rules nothing out, if there is no such line or a larger size has been replayed already.
+        """
         if len(self._replays) < 2 or size < max(self._replays):
             return 0
         previous, last = sorted(self._replays)[-2:]
@@ -109,7 +123,9 @@ class _AxisReplays:
         most_operators = case_operators + min(_MOST_ADDED_OPERATORS, self._operators_left)
         if self._predicted(size, lambda replay: replay.operators) > most_operators:
             return Trial(doubt=_TOO_MANY_OPERATORS)
-        most_real_bytes = self._case_replay.real_bytes + _REAL_INPUTS_SHARE * memory_limit_mb(None, "cpu") * 1e6
+        # A replay's `real_bytes` are those of its inputs that have values, and so take memory on this machine.
+        free_mb = memory_limit_mb(asked_mb=None, device="cpu")
+        most_real_bytes = self._case_replay.real_bytes + _REAL_INPUTS_SHARE * free_mb * 1e6
         if self._predicted(size, lambda replay: replay.real_bytes) > most_real_bytes:
             return Trial(doubt=_TOO_LARGE_HERE)
         try:
@@ -124,6 +140,7 @@ class _AxisReplays:
         except NoEstimate:
             return Trial(doubt=_NO_ESTIMATE)
         except ContextError:
+            # The prompt is longer than a language model's context window.
             return Trial(refused_by="context")
         except (Exception, SystemExit) as error:
             return Trial(doubt=_TOO_LARGE_HERE) if is_out_of_memory(error) else Trial(refused_by="model")
@@ -131,7 +148,8 @@ class _AxisReplays:
         if replay.context_share > max(1, self._case_replay.context_share):
             return Trial(refused_by="context")
         self._operators_left -= max(0, replay.operators - case_operators)
-        # A factory may round its frames down, but inputs that are no larger many frames later ignore them.
+        # A factory may round its frames down, so inputs can stay the same for a few more frames. If they are still the
+        # same at a much larger size, the factory ignores the size.
         is_much_larger = size >= 2 * (self.case_size + max(_FRAME_STEPS))
         if is_much_larger and replay.bytes_of("inputs") == self._case_replay.bytes_of("inputs"):
             return Trial(doubt=_FIXED_INPUTS[self._axis])
@@ -151,11 +169,12 @@ class _AxisReplays:
         # The next size shows how the need grows, and how the cost of a replay does.
         sizes = [size for size in (self.case_size, self.case_size + step) if size <= max(most, self.case_size)]
         known = {size: self.trial_at(size) for size in sizes}
-        search = Search(self.trial_at, known, self.fixed_need, step, most, self._quick_size(most))
-        # The smallest comes first, since its replays cost least and guide the next search.
+        search = Search(self.trial_at, known, self.fixed_need, step, most, quick_size=self._quick_size(most))
+        # The smallest capacity comes first, since its replays cost least and guide the next search.
         return {capacity: self._explained(search.largest_in(capacity)) for capacity in sorted(set(capacities))}
 
     def _explained(self, limit: Limit) -> Limit:
+        """Fill in the axis in the limit's doubt, if it has one."""
         return limit if limit.doubt is None else limit._replace(doubt=limit.doubt.format(axis=self._axis))
 
 
@@ -188,14 +207,14 @@ def _frame_step(lengths: _AxisReplays) -> int | None:
 def largest_batches(
     case: Case, case_replay: Replay, replay: Callable[..., Replay], capacities: list[float]
 ) -> dict[float, Limit]:
-    """Map each GPU's capacity in bytes to the largest batch that fits. `replay` is called as `replay_case` is."""
+    """Map each GPU's capacity in bytes to the largest batch that fits. `_AxisReplays` describes the rest."""
     return _AxisReplays(case, "batch", case_replay, replay).limits(capacities, LARGEST_BATCH)
 
 
 def most_frames(
     case: Case, case_replay: Replay, replay: Callable[..., Replay], capacities: list[float]
 ) -> dict[float, Limit]:
-    """Map each GPU's capacity in bytes to the most frames that fit. `replay` is called as `replay_case` is."""
+    """Map each GPU's capacity in bytes to the most frames that fit. `_AxisReplays` describes the rest."""
     lengths = _AxisReplays(case, "frames", case_replay, replay)
     step = _frame_step(lengths)
     if step is None:

@@ -1,6 +1,10 @@
 """A replayed model's "state": the tensors that it holds besides its parameters and buffers, such as a memory bank.
 
-The factory may have made them, or a call may leave them behind for the next. `Placement` says which are on the host.
+The factory may have made them, or a call may leave them behind for the next.
+
+Every replayed tensor is really on the CPU. `Placement` guesses which would stay in the host's memory if there were a
+GPU. Each guess has a "reason", which can be any hashable value, and is dropped if an operator mixes its tensor with one
+on the GPU. `was_fetched(reason)` says that the guess stands, and that the model has copied such a tensor to the GPU.
 """
 
 from dataclasses import dataclass
@@ -15,8 +19,8 @@ from framecost.bench.workload.holdings import stored_tensors_of
 from framecost.bench.workload.reachable import reachable_values
 from framecost.bench.workload.stored_weights import is_wrapper, stored_parts
 
-# A state that still grows after this many calls is taken to grow for ever. So is one that still grows after this many
-# operators, provided that the model has had the fewest calls.
+# A state that still grows after _MOST_CALLS is taken to grow for ever. So is one that still grows after _MOST_OPERATORS
+# in all, provided that the model has had _FEWEST_CALLS.
 _MOST_CALLS = 130
 _MOST_OPERATORS = 20_000
 _FEWEST_CALLS = 20
@@ -25,7 +29,7 @@ _LONGEST_PAUSE = 12
 
 
 class NoEstimate(Exception):
-    """The replay ran, but its figures would be wrong. The message names the cause and the fix."""
+    """The replay ran, but its figures would be wrong. The message names the cause and the remedy."""
 
 
 class GrowingState(NoEstimate):
@@ -37,6 +41,7 @@ class _Snapshot:
     """What a model holds between two calls: the bytes of its state on the GPU, and its whole numbers."""
 
     bytes: int
+    # If any of the model's ints changes from call to call, the model is taken to count its calls.
     numbers: list[int]
 
 
@@ -44,27 +49,35 @@ class ModelState:
     """Follows the state from one call to the next, and says when it has reached its full size."""
 
     def __init__(self, call: Call, placement: Placement, meta_weights: list[Tensor]) -> None:
-        """`meta_weights` have been swapped for fake tensors, but a list may still hold them, as nn.LSTM's does."""
+        """`meta_weights` are the weights as they were built, on the meta device, before the replay swapped them.
+
+        A list in a layer may still hold them, as nn.LSTM's does, and they must not be mistaken for state.
+        """
         self._module = call.module
         self.placement = placement
         registered = stored_parts([*call.module.parameters(), *call.module.buffers()])
-        self._not_state = set(storages_in([registered, meta_weights, call.tensors()]))
-        # A tensor that is a layer's own attribute is counted among the weights.
+        inputs = call.tensors()
+        self._not_state = set(storages_in([registered, meta_weights, inputs]))
+        # This has the size of each parameter, buffer and tensor that is a layer's plain attribute. The caller counts
+        # all of them among the weights, so `built_bytes` leaves them out.
         self._attribute_bytes = {
             storage: bytes_written(tensor)
             for tensor in stored_tensors_of(call.module)
             for storage in storages_in(tensor)
         }
         tensors, numbers = self._find()
-        # `Module.to` does not move the state, so it is on the host unless the factory has put it on the GPU. A tensor's
-        # number serves as the reason for that guess.
+        # `Module.to` does not move the state, so it is on the host unless the factory has put it on the GPU. `_built`
+        # numbers the storages of the state that the factory built, and each number is the reason for one such guess.
         self._built = {storage: number for number, storage in enumerate(tensors)}
         for storage, number in self._built.items():
             if not placement.built_on_gpu.contains_any(tensors[storage]):
                 placement.assume_on_host(tensors[storage], frozenset([number]))
         self._snapshots = [_Snapshot(self._size_of(tensors), numbers)]
+        # The part of the factory's state that the model still holds.
         self._built_and_held = set(self._built)
+        # The state on the GPU that calls have added.
         self._kept: list[torch.UntypedStorage] = []
+        # The operators of all calls so far.
         self._operators = 0
 
     def _find(self) -> tuple[dict[torch.UntypedStorage, Tensor], list[int]]:
@@ -120,6 +133,7 @@ class ModelState:
 
         sizes = [snapshot.bytes for snapshot in self._snapshots]
         calls = len(sizes) - 1
+        # This is 0 if the state never grew, since the first snapshot is from before any call.
         last_growing_call = sizes.index(max(sizes))
         counts_calls = numbers != self._snapshots[-2].numbers
         pause = _LONGEST_PAUSE if counts_calls else 0

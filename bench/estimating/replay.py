@@ -334,7 +334,7 @@ def replay_case(case: Case, *, has_flash: bool = True, most_operators: float = m
         replay = replay_call(
             workload.call(), case, has_flash=has_flash, built_on_gpu=factory.on_gpu, most_operators=most_operators
         )
-    replay.flash_mattered |= device.generation_was_read
+    replay.flash_mattered |= device.capability_was_read
     replay.size_doubt = why_size_is_unknown(workload.module)
     replay.peak += _weight_bytes(workload) - Counter({MemoryUse("weights"): replay.host_attribute_bytes})
     return replay

@@ -45,11 +45,11 @@ class Strategy(NamedTuple):
 # `dense` takes 8 frames, which are consecutive or 12 apart. `segments` cuts the video into 4 or 8 equal parts,
 # and takes 2 consecutive frames from each. "10 views" is ten clips of consecutive frames, spread over the whole video.
 STRATEGIES = [
-    Strategy("dense clip", 0.578, 8, lambda rng: dense(FRAMES, 8, rng=rng)),
-    Strategy("strided clip", 0.525, 8, lambda rng: dense(FRAMES, 8, 12, rng=rng)),
-    Strategy("4 segments", 0.667, 2, lambda rng: segments(FRAMES, 4, 2, rng=rng)),
-    Strategy("8 segments", 0.857, 2, lambda rng: segments(FRAMES, 8, 2, rng=rng)),
-    Strategy("10 views", 1.0, 8, lambda rng: dense(FRAMES, 8, clips=10)),
+    Strategy("dense clip", 0.578, group_frames=8, sample=lambda rng: dense(FRAMES, frames=8, rng=rng)),
+    Strategy("strided clip", 0.525, group_frames=8, sample=lambda rng: dense(FRAMES, frames=8, stride=12, rng=rng)),
+    Strategy("4 segments", 0.667, group_frames=2, sample=lambda rng: segments(FRAMES, count=4, snippet=2, rng=rng)),
+    Strategy("8 segments", 0.857, group_frames=2, sample=lambda rng: segments(FRAMES, count=8, snippet=2, rng=rng)),
+    Strategy("10 views", 1.0, group_frames=8, sample=lambda rng: dense(FRAMES, frames=8, clips=10)),
 ]
 
 
@@ -70,6 +70,7 @@ def _pair_convolution() -> nn.Module:
     on_frame, on_change = torch.randn(2, _CONVOLUTION_CHANNELS, FEATURES) / (2 * FEATURES) ** 0.5
     # on_frame * first + on_change * (second - first), written as one weight for each frame.
     conv.weight.data = torch.stack([on_frame - on_change, on_change], 2)
+    # The wrapper takes (groups, frames, FEATURES), convolves along the frames and applies a ReLU.
     return TemporalConvolutions([conv])
 
 
@@ -80,6 +81,7 @@ def _accuracies(seed: int) -> list[float]:
     rng = np.random.default_rng(seed)
     labels = torch.arange(_VIDEOS) % 2 == 1
     train_labels, test_labels = labels.chunk(2)
+    # These are the untrained filters. They turn videos into (videos, T, FEATURES).
     network = frozen_features()
     temporal = _pair_convolution()
     features = torch.cat([network(_videos(batch)) for batch in labels.split(_BATCH)])

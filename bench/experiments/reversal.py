@@ -47,6 +47,7 @@ def _two_frame_convolution(earlier: float, later: float) -> nn.Module:
     """Make a temporal convolution that applies the kernel [earlier, later] to each feature."""
     conv = nn.Conv1d(FEATURES, FEATURES, 2, groups=FEATURES, bias=False)
     conv.weight.data[:] = torch.tensor([earlier, later])
+    # The wrapper takes (clips, T, FEATURES), convolves along T and applies a ReLU.
     return TemporalConvolutions([conv]).double()
 
 
@@ -57,8 +58,9 @@ def reversal(seed: int) -> list[Score]:
     train, test, labels = feature_sets()
     symmetric = _two_frame_convolution(1, 1)
     difference = _two_frame_convolution(-1, 1)
-    attention = Attention(ViTConfig(FEATURES, heads=1)).double()
-    recurrence = Recurrence(FEATURES, _LSTM_HIDDEN).double()
+    # These are a self-attention over the frames and an LSTM. Each gives one output for every frame.
+    attention = Attention(ViTConfig(width=FEATURES, heads=1)).double()
+    recurrence = Recurrence(width=FEATURES, hidden=_LSTM_HIDDEN).double()
     # Each row has a name, the accuracy that the article prints, and a function that reduces the time axis.
     reductions: list[tuple[str, float, Callable[[Tensor], Tensor]]] = [
         ("average pooling", 0.5, lambda x: x.mean(1)),
@@ -86,8 +88,10 @@ class OneBlock(nn.Module):
     def __init__(self, has_position_embedding: bool) -> None:
         super().__init__()
         self.tokens = nn.Linear(FEATURES, _BLOCK_CONFIG.width)
+        # This is a ViT's transformer block: self-attention and then an MLP.
         self.block = Block(_BLOCK_CONFIG)
         self.head = nn.Linear(_BLOCK_CONFIG.width, 2)
+        # The position embedding is a learnt vector for each frame, which starts small and random.
         self.time_embed = embedding(FRAMES, _BLOCK_CONFIG.width) if has_position_embedding else 0
 
     def forward(self, features: Tensor) -> Tensor:

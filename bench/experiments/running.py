@@ -58,6 +58,7 @@ def _output_features(workload: Workload, clips: Tensor, case: Case) -> Tensor:
     rows = []
     for batch in clips.split(1 if workload.own_inputs else _BATCH):
         normalised = _CONTRAST * (batch.expand(-1, channels, -1, -1, -1) - 0.5)
+        # This is the model's call with these clips as its input.
         call = workload.feed(normalised)
         outputs = tensors_in(call())
         if not outputs or outputs[0].numel() % len(batch):
@@ -84,6 +85,7 @@ def score_network(case: Case, seed: int) -> Scored:
             # A position embedding is added to the tokens. It has little effect unless it is as large as they are.
             if parameter.dim() == 3 and parameter.shape[0] == 1 and parameter.shape[2] >= _NARROWEST_EMBEDDING:
                 parameter.normal_()
+        # The task's frames are square, so they take the shorter of the case's height and width.
         train_clips, labels = reversed_pairs(PAIRS, case.frames, min(case.sides()))
         test_clips, _ = reversed_pairs(PAIRS, case.frames, min(case.sides()))
         train = _output_features(workload, train_clips, case)
@@ -96,7 +98,10 @@ def score_network(case: Case, seed: int) -> Scored:
 
 
 def article_records(name: str, seed: int, run: Run) -> list[Record]:
-    """Run the article's experiment of that name, and return a record for each of its scores."""
+    """Run the article's experiment of that name, and return a record for each of its scores.
+
+    `run` describes the command that is running, and is stored in every record.
+    """
     experiment, frames = _ARTICLE_EXPERIMENTS[name]
     # The rounding of a sum depends on the number of threads, and a seed should give the same figures on any machine.
     with on_one_thread():
@@ -107,12 +112,15 @@ def article_records(name: str, seed: int, run: Run) -> list[Record]:
 
 
 def networks_study(cases: Sequence[Case], seed: int, run: Run, limits: Limits) -> Study:
-    """Make the study that times whole networks as `framecost table` does, and scores them on the reversal task."""
+    """Make the study that times whole networks as `framecost table` does, and scores them on the reversal task.
+
+    `limits` bound each worker's time and memory.
+    """
     if any(case.frames < 2 for case in cases):
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
-    # The stage's arguments are its name, its title in the progress bar, and its job. A network that cannot be scored
-    # fails only its own row.
-    scoring = Untimed("score", "Showing the task", partial(score_network, seed=seed), ends_command=lambda *_: False)
+    job = partial(score_network, seed=seed)
+    # A network that cannot be scored fails only its own row, and does not end the command.
+    scoring = Untimed(name="score", title="Showing the task", job=job, ends_command=lambda *_: False)
     stages = [*table_stages(run.effort, claims=False), scoring]
     # `Plan.alone` gives the cases no baselines. A stored row is reused only if it has the same `settings`.
     return Study(Plan.alone(cases), stages, run, limits, settings=f"{run.effort} {seed}")

@@ -25,6 +25,7 @@ def noise(videos: int, frames: int, size: int = SIZE) -> Tensor:
 
 def growing_squares(videos: int, frames: int, size: int = SIZE) -> Tensor:
     """Draw (videos, 1, T, H, W) squares without noise. At size 24 a side grows from 4 to 16, near the middle."""
+    # Each frame has its own length of side, in pixels.
     sides = torch.linspace(size / 6, size * 2 / 3, frames).round()[:, None]
     lowest_centre = size * 3 // 8
     past_highest_centre = max(size * 5 // 8, lowest_centre + 1)
@@ -48,6 +49,7 @@ def frozen_features() -> FrameFeatures:
     """Make the untrained network for each frame: random 5 x 5 filters, a ReLU and an average over the frame."""
     filters = nn.Conv2d(1, FEATURES, 5, bias=False)
     nn.init.normal_(filters.weight)
+    # `FrameFeatures` runs these layers on each frame, and so turns (videos, 1, T, H, W) into (videos, T, FEATURES).
     return FrameFeatures(nn.Sequential(filters, nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
 
 

@@ -17,7 +17,7 @@ SIZE = 8
 _SQUARE_SIDE = 3
 # In a flash, the square shows in one colour for this many frames.
 _FLASH_FRAMES = 3
-# A clip holds two flashes and the longest gap between them.
+# A gap is the number of dark frames between two flashes. A clip holds two flashes and the longest gap.
 FRAMES = LONGEST_GAP + 2 * _FLASH_FRAMES
 # The standard deviation of each pixel's noise. A square's pixels are 1, and the others 0.
 _NOISE = 0.1
@@ -49,14 +49,14 @@ def _flash(colour: int, start: Tensor | int) -> Tensor:
 
 def _direction(groups: int, random: Generator) -> list[Tensor]:
     """Does the square move right or left?"""
-    rightwards = _squares(groups, 1, random) + _noise(groups, random)
+    rightwards = _squares(groups, step=1, random=random) + _noise(groups, random)
     return [rightwards, rightwards.flip(2)]
 
 
 def _speed(groups: int, random: Generator) -> list[Tensor]:
     """Does the square move one pixel a frame or three?"""
     left_or_right = 2 * torch.randint(2, (groups, 1, 1), generator=random) - 1
-    slow = _squares(groups, left_or_right, random) + _noise(groups, random)
+    slow = _squares(groups, step=left_or_right, random=random) + _noise(groups, random)
     # The fast clip takes every third frame, wrapping around. 3 does not divide FRAMES, so it uses each frame once.
     fast = slow[:, :, 3 * torch.arange(FRAMES) % FRAMES]
     return [slow, fast]
@@ -64,10 +64,11 @@ def _speed(groups: int, random: Generator) -> list[Tensor]:
 
 def _order(groups: int, random: Generator) -> list[Tensor]:
     """Does a still square flash red and then green, or green and then red?"""
-    # At least two dark frames come before the first flash, and two after the second.
+    # The flashes follow each other at once, which leaves LONGEST_GAP dark frames. At least two of those come before the
+    # first flash, and two after the second.
     start = torch.randint(2, LONGEST_GAP - 1, (groups, 1), generator=random)
     flashes = _flash(_RED, start) + _flash(_GREEN, start + _FLASH_FRAMES)
-    red_first = _squares(groups, 0, random) * flashes + _noise(groups, random)
+    red_first = _squares(groups, step=0, random=random) * flashes + _noise(groups, random)
     return [red_first, red_first.flip(2)]
 
 
@@ -82,7 +83,7 @@ def _memory(groups: int, random: Generator, gaps: range) -> list[Tensor]:
     gap = torch.randint(gaps.start, gaps.stop, (groups, 1), generator=random)
     second_start = FRAMES - _FLASH_FRAMES
     first_start = second_start - gap - _FLASH_FRAMES
-    squares = _squares(groups, 0, random)
+    squares = _squares(groups, step=0, random=random)
     noise = _noise(groups, random)
     colours = [(_RED, _RED), (_GREEN, _GREEN), (_RED, _GREEN), (_GREEN, _RED)]
     return [squares * (_flash(first, first_start) + _flash(second, second_start)) + noise for first, second in colours]

@@ -45,6 +45,7 @@ _ATTENTION_BLOCKS = [
 
 
 def _is_in_a_vit(case: Case) -> bool:
+    # The prefix `blocks:` puts a user's temporal block before each of a ViT's transformer blocks.
     return case.model in _VIT_APPROACHES + _OPTIONAL_VIT_APPROACHES or case.model.startswith("blocks:")
 
 
@@ -61,6 +62,7 @@ def _models_to_add(named: Sequence[Case], suite: Suite) -> list[str]:
         models += _VIT_APPROACHES
     # `is_block` is true for a temporal block of the user's, and false for one of framecost's approaches.
     if not all(case.is_block() for case in named):
+        # CONTROLS maps each task to its controls, and to the highest accuracy that they may reach.
         return [model for model in models if any(model in controls for controls, _ in CONTROLS.values())]
     # `labels.take` notes each LABEL, and returns the models without it.
     return suite.labels.take(models)
@@ -69,7 +71,8 @@ def _models_to_add(named: Sequence[Case], suite: Suite) -> list[str]:
 def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
     """List the cases to train: the user's models, and then framecost's approaches with their default options."""
     fixed_axes = {"frames": FRAMES, "device": "cpu", "threads": 1}
-    named = table_cases(suite.but(**fixed_axes), (), warn) if suite.models_and_blocks() else []
+    # `table_cases` makes a case for each model that a suite names, and warns of settings that no model uses.
+    named = table_cases(suite.but(**fixed_axes), default_backbones=(), warn=warn) if suite.models_and_blocks() else []
     approaches = _RESNET_APPROACHES + _OPTIONAL_RESNET_APPROACHES + _VIT_APPROACHES + _OPTIONAL_VIT_APPROACHES
     for case in named:
         if case.model not in approaches and not case.is_block():
@@ -81,7 +84,8 @@ def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
     models = _models_to_add(named, suite)
     # The attention blocks take (batch, time, channels).
     layouts = [f"{model}=BTC" for model in models if model.startswith("features:")]
-    added = table_cases(Suite.model_validate({"models": models, "layout": layouts or None} | fixed_axes), (), warn)
+    added_suite = Suite.model_validate({"models": models, "layout": layouts or None} | fixed_axes)
+    added = table_cases(added_suite, default_backbones=(), warn=warn)
     return list(dict.fromkeys(named + added))
 
 
@@ -103,10 +107,13 @@ def _score_task(case: Case, task: str, width: int, seeds: Sequence[int], most_st
         # A network responds if its output depends at all on what the task varies.
         responds=any(result.responds for result in results),
     )
+    # A seed has no accuracy if its network's outputs stopped being finite. `withheld` is the reason for giving none.
     accuracies = [result.accuracy for result in results if result.accuracy is not None]
     if len(accuracies) < len(results):
         return score.but(withheld=f"On {task}, the outputs of {case.model} stopped being finite. Normalise them.")
     if task == "memory":
+        # A network's `longest_gap` is the most dark frames between the flashes at which it solves the task. Its
+        # `gap_in_reach` is the most at which it responds, whether or not it answers correctly.
         gaps_in_reach = [result.gap_in_reach for result in results if result.gap_in_reach is not None]
         score = score.but(
             longest_gaps=[result.longest_gap for result in results], gap_in_reach=max(gaps_in_reach, default=None)
@@ -129,10 +136,11 @@ def tasks_study(suite: Suite, seed: int, width: int, run: Run, warn: Callable[[s
     job = partial(_score_all_tasks, width=width, seeds=range(seed, seed + seed_count), most_steps=most_steps)
     stages = [
         Count(job=partial(_count_if_trainable, width=width)),
-        # The arguments are the stage's name, its title in the progress bar, and its job. A block that fails in training
-        # fails only its own row.
-        Untimed("tasks", "Training", job, ends_command=lambda *_: False),
+        # A block that fails in training fails only its own row, and does not end the command.
+        Untimed(name="tasks", title="Training", job=job, ends_command=lambda *_: False),
     ]
     # All cases form one group, and each has its default baseline.
-    plan = Plan([cases], with_baselines(cases, None))
+    plan = Plan(groups=[cases], baselines=with_baselines(cases, chosen=None))
+    # `run` describes the command, and the limits are on a worker's time and memory. A stored row is reused only if it
+    # has the same `settings`.
     return Study(plan, stages, run, suite.limits(), settings=f"{suite.effort} {seed} {width}")

@@ -1,4 +1,9 @@
-"""Put a temporal block into a tiny ResNet or ViT, and train that network on one synthetic task of two classes."""
+"""Put a temporal block into a tiny ResNet or ViT, and train that network on one synthetic task of two classes.
+
+A temporal block is a layer that mixes frames. The clips show a square. The "memory" task asks whether two flashes of it
+have the same colour, and a "gap" is the number of dark frames between them. A network bridges a gap if its accuracy
+there is at least SOLVED. A gap is "in reach" if the output depends at all on what the task varies, rightly or wrongly.
+"""
 
 import re
 import warnings
@@ -59,11 +64,13 @@ class Trained(NamedTuple):
 def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
     """Build the case's model on a tiny ResNet or ViT with `width` channels."""
     network = build(case.but(backbone=f"{TINY}{width}", size=SIZE, classes=2), seed).module
+    # A TimeSformer is a ViT for clips.
     if isinstance(network, TimeSformer):
         # The last norm follows the average over the frames. It is not linear, and so could compare two flashes at any
         # distance without a temporal block.
         network.register_module("norm", nn.Identity())
-        # Divided attention's embedding of time starts small, and would take longer to grow than the tasks train for.
+        # Divided attention attends over time and over space in turn. Its embedding of time starts small, and would take
+        # longer to grow than the tasks train for.
         if network.attention == "divided" and network.time_embed is not None:
             nn.init.normal_(network.time_embed)
     return network
@@ -122,6 +129,7 @@ def _gap_to_learn(
         margins = _test(network, task, _VALIDATION_CLIPS, candidate, random)
         if _responds(margins):
             gaps_in_reach.add(candidate)
+        # Training ends once the longest gap is learnt, so that gap has the stricter test.
         is_learnt = margins.min() > _SOLVED_MARGIN if candidate == LONGEST_GAP else _accuracy(margins) > _LEARNT
         is_out_of_reach = step >= _STEPS_TO_RESPOND and candidate not in gaps_in_reach
         if not (is_learnt or is_out_of_reach):
@@ -151,6 +159,7 @@ def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
     gap = 0 if task == "memory" else LONGEST_GAP
     # Training may first flatten the output, so the response of the random weights counts too.
     gaps_in_reach = {gap} if _responds(_test(network, task, _VALIDATION_CLIPS, gap, random)) else set()
+    # Training gives up at this step, unless it has moved on to a longer gap by then.
     last_step = most_steps
     for step in range(1, most_steps + 1):
         network.train()
@@ -159,7 +168,7 @@ def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
         # With two classes, softplus(-margin) is the cross-entropy.
         loss = nn.functional.softplus(-_margins(network, batch)).mean()
         loss.backward()
-        nn.utils.clip_grad_norm_(network.parameters(), 1)
+        nn.utils.clip_grad_norm_(network.parameters(), max_norm=1)
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
@@ -195,11 +204,11 @@ def _try_training(case: Case, width: int) -> None:
     failed = f"{case.model} cannot be trained on {FRAMES} frames of {width} channels"
     with as_input_error(failed, "Check --layout, and give the block a `frames` argument if it needs their number."):
         with warnings.catch_warnings(action="ignore"):
-            network = tiny_network(case, width, 0)
+            network = tiny_network(case, width, seed=0)
         if any(parameter.numel() == 0 for parameter in network.parameters()):
             raise InputError(f"{failed}, which leave one of its layers with none. Divide the channels by less.")
         # Any task would do for this check. "order" asks which of two flashes came first.
-        if train(network, "order", 0, most_steps=2).accuracy is None:
+        if train(network, "order", seed=0, most_steps=2).accuracy is None:
             raise InputError(f"{failed}: its outputs or gradients are not finite. Check its roots, logs and divisions.")
         mixes_clips = _mixes_clips(network)
     if mixes_clips:
@@ -209,8 +218,8 @@ def _try_training(case: Case, width: int) -> None:
 def _working_width(case: Case) -> int | None:
     """Find the first of _OTHER_WIDTHS at which the block can be trained."""
     for width in _OTHER_WIDTHS:
-        # The macs of a "residual:" block are counted inside a ResNet-18. A block that works only with more channels
-        # than that network starts with could not be counted, so such a width is not suggested.
+        # The prefix "residual:" puts a block into every residual branch, and its macs are counted inside a ResNet-18. A
+        # block that needs more channels than that network starts with could not be counted, so no such width is named.
         if width > _RESNET18_WIDTH and case.model.startswith("residual:"):
             continue
         with suppress(InputError):

@@ -1,6 +1,11 @@
 """Find the layout that a user's temporal block takes, and keep the copies into that layout out of the block's cost.
 
-A layout is an order of axes. B is the batch, C the channels, T the frames, H the height and W the width.
+A layout is an order of axes. B is the batch, C the channels, T the frames, H the height and W the width. FOLDED
+is (B*T, C, H, W). TOKENS is a ViT's (B*T, 1 + N, width), with each frame's class token first.
+
+A temporal block is a layer that mixes frames, and the backbone is the image network into which it is put. An `Inserted`
+wraps the `block` there. It copies the backbone's tensor into its `layout`, runs the block, and copies the result back.
+Its `frame_shape` is the shape of one frame of that tensor. `inserted_in` lists a network's wrappers.
 """
 
 import copy
@@ -31,7 +36,8 @@ def _run(inserted: Inserted, layout: str, clips: Tensor) -> Tensor:
     trial.layout = layout
     are_features = len(inserted.frame_shape) == 1
     with torch.no_grad(), uncompiled():
-        result: Tensor = trial(clips) if are_features else trial(clips.flatten(0, 1), clips.shape[1])
+        # The wrapper takes features as (B, T, C). It takes anything else with B and T merged, and is then told T.
+        result: Tensor = trial(clips) if are_features else trial(clips.flatten(0, 1), frames=clips.shape[1])
     return result.reshape(clips.shape)
 
 
@@ -48,9 +54,10 @@ def _works_along_time(inserted: Inserted, layout: str, frames: int) -> bool:
 
 
 def detect_block_layout(network: nn.Module, frames: int) -> str | None:
-    """Try the network's first inserted block in each layout. The result is None for BCTHW, or if no layout runs.
+    """Try the network's first inserted block in each layout. Return the one to use, or None to keep the default.
 
-    The first layout in which the block works along time is chosen, or else the first in which it runs.
+    The first layout in which the block works along time is chosen, or else the first in which it runs. The default is
+    BCTHW, which also stays if no layout runs.
     """
     inserted = inserted_in(network)[0]
     running = []
@@ -72,6 +79,7 @@ def leaves_out_copies(case: Case) -> bool:
     another runtime chooses its own copies.
     """
     runs_as_written = case.runtime == "torch" and case.optimize != "compile"
+    # `is_block` says that the model is a backbone with a user's block. `weights` names any trained weights to load.
     return case.is_block() and runs_as_written and case.takes_whole_clips() and not case.weights
 
 
@@ -88,6 +96,7 @@ def copies_alone(call: Call) -> Callable[[], None]:
     def note(inserted: Any, args: tuple[Any, ...]) -> None:
         # The second argument tells deepcopy what to put in the block's place.
         empty = copy.deepcopy(inserted, {id(inserted.block): _Empty()})
+        # The copy has this very hook too, which must not run again.
         empty._forward_pre_hooks.clear()
         empty.skips_copies = False
         empty_calls.append((empty, args))
@@ -105,5 +114,7 @@ def copies_alone(call: Call) -> Callable[[], None]:
 
 
 class _Empty(nn.Module):
-    def forward(self, x: Tensor, **told: int) -> Tensor:
+    """A block that does nothing. It ignores any argument that tells it the number of frames."""
+
+    def forward(self, x: Tensor, **frames: int) -> Tensor:
         return x

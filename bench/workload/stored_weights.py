@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-# Quantised layers keep their packed values under one of these names. AWQ's and GPTQ's use the second.
+# Quantised layers keep their packed values under one of these names. The quantisation methods AWQ and GPTQ
+# use the second.
 _WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
 # A quantised layer's scales and zero points have one of these words in their names.
 _SCALE_WORDS = ("scale", "zero")
@@ -19,6 +20,7 @@ _SCALE_WORDS = ("scale", "zero")
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor stands for a dense one, and keeps its values in other tensors, as those of torchao do."""
+    # torch's test is also true of some nested tensors, which are batches of unequal lengths and not packed weights.
     return is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
 
 
@@ -40,6 +42,7 @@ def stored_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
     parts = []
     for tensor in tensors:
         if is_wrapper(tensor):
+            # This names the attributes in which the wrapper keeps its inner tensors.
             names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
             parts += stored_parts(getattr(tensor, name) for name in names)
         else:
@@ -98,6 +101,7 @@ def _scales_of(layer: nn.Module) -> list[Tensor]:
 def _unpacked_size(layer: nn.Module, weight: Tensor) -> int:
     """The number of values in a layer's quantised weight, of which each element may hold several."""
     if (state := getattr(weight, "quant_state", None)) is not None:
+        # bitsandbytes keeps a 4-bit weight's unpacked shape here.
         return int(state.shape.numel())
     # Some of GPTQ's layers spell these two names without the underscore.
     inputs = getattr(layer, "in_features", getattr(layer, "infeatures", None))
