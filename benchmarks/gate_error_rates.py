@@ -1,7 +1,10 @@
 """Run the real gate on planted slowdowns.
 
     python benchmarks/gate_error_rates.py runs.jsonl unchanged=50 busy=50 one-layer=20 every-layer=5 find-commit=10
+    python benchmarks/gate_error_rates.py runs.jsonl pytest-slower=10 pytest-busy=20
 
+The last two conditions run `pytest --benchmark --framecost-base`. With --tests, one run of pytest compares several
+tests, which share its start and its error rate, and each counts as a run.
 Each run is appended to the file, and the summary covers all that it holds.
 """
 
@@ -51,6 +54,14 @@ class Net(torch.nn.Module):
         self.recent = [*self.recent[-2:], time.thread_time() - start]
         return result
 """
+TESTS = """
+import pytest, torch
+from model import Net
+
+@pytest.mark.parametrize("number", range({tests}))
+def test_net(benchmark_module, number):
+    benchmark_module(Net(), torch.randn(1, 3, {frames}, 112, 112))
+"""
 COMMITS = 12
 
 
@@ -60,6 +71,7 @@ class Condition(NamedTuple):
     every_layer: float = 0
     # More than one for each core makes a busy machine.
     at_once: int = 1
+    under_pytest: bool = False
 
 
 CONDITIONS = {
@@ -68,6 +80,8 @@ CONDITIONS = {
     "one-layer": Condition(("--threshold", "2%"), one_layer=0.03),
     "every-layer": Condition(every_layer=0.05),
     "find-commit": Condition(("--find-commit",), one_layer=0.08),
+    "pytest-slower": Condition(one_layer=0.06, under_pytest=True),
+    "pytest-busy": Condition(at_once=os.cpu_count() + 1, under_pytest=True),
 }
 
 
@@ -78,20 +92,44 @@ def commit(folder, number, condition, layer):
         subprocess.run(["git", *command.split()], cwd=folder, check=True)
 
 
-def one_run(name, frames):
+def run_gate(folder, base, frames, options):
+    words = f"framecost gate model.py:Net --base {base} --frames {frames} --size 112 --json".split()
+    done = subprocess.run([sys.executable, "-B", "-m", *words, *options], cwd=folder, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+def run_pytest(folder, base):
+    words = f"pytest -p framecost.pytest_plugin --benchmark --framecost-base {base} --framecost-out out".split()
+    # pytest-benchmark's own times play no part in the verdict.
+    words.append("--benchmark-max-time=0.01")
+    done = subprocess.run([sys.executable, "-B", "-m", *words], cwd=folder, stdout=subprocess.PIPE, text=True)
+    records = list(map(json.loads, (folder / "out/gate/results.jsonl").read_text().splitlines()))
+    regressions = sum(record["gate"]["verdict"] in ("slower", "larger") for record in records)
+    assert done.stdout.count("\nFAILED ") == regressions, done.stdout
+    return records
+
+
+def one_run(name, frames, tests):
+    """Plant the condition's change in a new repository, and return a row for each case that is compared."""
     condition, commits = CONDITIONS[name], COMMITS if name == "find-commit" else 1
     culprit, layer = random.randint(1, commits), random.randrange(40)
     with TemporaryDirectory() as scratch:
+        folder, base = Path(scratch), f"HEAD~{commits}"
+        if condition.under_pytest:
+            (folder / "test_net.py").write_text(TESTS.format(tests=tests, frames=frames))
         for number in range(commits + 1):
-            commit(Path(scratch), number, condition if number >= culprit else Condition(), layer)
-        words = f"gate model.py:Net --base HEAD~{commits} --frames {frames} --size 112 --json".split()
+            commit(folder, number, condition if number >= culprit else Condition(), layer)
         start = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, "-B", "-m", "framecost", *words, *condition.options], cwd=scratch, stdout=subprocess.PIPE
-        )
+        if condition.under_pytest:
+            records = run_pytest(folder, base)
+        else:
+            records = run_gate(folder, base, frames, condition.options)
         seconds = time.perf_counter() - start
-    (record,) = json.loads(done.stdout)
-    gate, search = record["gate"], record["gate"]["search"]
+    return [row_of(name, record, culprit, seconds / len(records)) for record in records]
+
+
+def row_of(name, record, culprit, seconds):
+    gate, search = record["gate"], record["gate"].get("search")
     named = search and [
         (each["kind"], [search["commits"][step["commit"]]["subject"] for step in each["steps"]])
         for each in search["conclusions"]
@@ -124,11 +162,13 @@ def summary(runs):
     )
 
 
-def measure(name, count, frames, file):
+def measure(name, count, frames, tests, file):
+    at_a_time = tests if CONDITIONS[name].under_pytest else 1
+    sizes = [min(at_a_time, count - done) for done in range(0, count, at_a_time)]
     with ThreadPoolExecutor(CONDITIONS[name].at_once) as threads:
-        for run in threads.map(lambda _: one_run(name, frames), range(count)):
+        for runs in threads.map(lambda size: one_run(name, frames, size), sizes):
             with file.open("a") as lines:
-                print(json.dumps(run), file=lines)
+                lines.writelines(f"{json.dumps(run)}\n" for run in runs)
 
 
 if __name__ == "__main__":
@@ -136,7 +176,8 @@ if __name__ == "__main__":
     parser.add_argument("file", type=Path)
     parser.add_argument("runs", nargs="*", metavar="CONDITION=COUNT", help=", ".join(CONDITIONS))
     parser.add_argument("--frames", type=int, default=3, help="as many as take 30 ms on one core")
+    parser.add_argument("--tests", type=int, default=1, help="the tests in each run of pytest")
     asked = parser.parse_args()
     for name, count in (each.split("=") for each in asked.runs):
-        measure(name, int(count), asked.frames, asked.file)
+        measure(name, int(count), asked.frames, asked.tests, asked.file)
     print(summary(pd.read_json(asked.file, lines=True)).round(3).to_string())

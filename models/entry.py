@@ -93,6 +93,8 @@ class Entry:
     is_video_language: bool = False
     # The axes that act on few models, and on this one.
     own_axes: tuple[str, ...] = ()
+    # For a module that a test has built with its inputs: their device. Such a call is measured as the test made it.
+    built_on: str | None = None
     # An ONNX file, which torch cannot run.
     is_graph: bool = False
     # A graph whose weights are stored in int8.

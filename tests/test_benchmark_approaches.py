@@ -8,7 +8,7 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.plan import baseline_of
 from framecost.bench.probing.search import find_behaviour
-from framecost.bench.records.measurements import Extras, Outcome
+from framecost.bench.records.measurements import Extras, Outcome, Timing
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import blank_record
 from framecost.bench.workload.build import build
@@ -30,7 +30,9 @@ def test_approach(benchmark_module, benchmark, model, frames, patches):
     logits = benchmark_module(call.module, *call.args)
 
     assert logits.shape == (1, case.classes) and logits.isfinite().all()
-    record = blank_record(case, Run(**benchmark.extra_info["framecost"]["run"])).adding(counts(case))
+    stored = benchmark.extra_info["framecost"]
+    memory = Timing(peak_memory_mb=stored["peak_memory_mb"], peak_memory_method=stored["peak_memory_method"])
+    record = blank_record(case, Run(**stored["run"])).adding(counts(case), memory)
     if baseline := baseline_of(case):
         record = record.adding(Extras.between(record, counts(baseline), baseline.model))
     # Probing takes longer than timing, so only the first table has its columns.

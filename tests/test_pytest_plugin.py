@@ -53,6 +53,9 @@ def test_benchmarks_run_alone_and_their_json_makes_the_same_report(cli):
     first, _ = json.loads(Path("b.json").read_text())["benchmarks"]
     expected = {"params": 3 * 5 + 5, "macs": 2 * 4 * 4 * 3 * 5, "bytes_moved": 0, "shape": [1, 3, 2, 4, 4]}
     assert {key: first["extra_info"][key] for key in expected} == expected
+    # At the least: the weights, the clip and the output, in float32. The convolution may also copy the last two.
+    least_bytes = 4 * (20 + 3 * 32 + 5 * 32)
+    assert least_bytes <= 1e6 * first["extra_info"]["peak_memory_mb"] < 4 * least_bytes
     for number, source in enumerate(["b.json", *Path(".benchmarks").rglob("*.json")]):
         rows = json.loads(cli("report", source, "--out", f"again{number}", "--json").out)
         assert rows[0]["latency_ms"] == pytest.approx(1000 * first["stats"]["median"])

@@ -25,6 +25,7 @@ from framecost.bench.timing import timed_case
 from framecost.bench.timing.kernels import KernelTimes
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms, wait_for_threads_to_sleep
+from framecost.bench.workers.serving import resume_job
 from framecost.bench.workers.worker import ZOOS
 from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
@@ -75,6 +76,19 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
         return case.but(options=given_options | case.options, classes=classes).model_dump()
 
     return {"cases": [as_asked(case) for group in groups for case in group], "missing": missing}
+
+
+def enter_test(test: dict[str, Any]) -> None:
+    """Run a pytest test up to its benchmark, where the worker then serves its jobs. `test` is a `SideTest`."""
+    # pytest is an extra, which only a comparison of tests needs.
+    from framecost.bench.gate.pytest_worker import SideTest, run_to_benchmark
+
+    run_to_benchmark(SideTest(**test))
+
+
+def leave_test() -> None:
+    """End the test that the worker has entered, so that its fixtures clean up."""
+    resume_job()
 
 
 def machine(device: str) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from torch import nn
 from framecost.bench.counting.counter import count
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.pytest_run.device_time import device_time
+from framecost.bench.records.measurements import Timing
 from framecost.bench.records.record import Record, Run
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
-from framecost.bench.timing.ready import ready_in_this_process
+from framecost.bench.timing.ready import ReadyWorkload, ready_in_this_process
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError
 
@@ -23,6 +24,27 @@ def _as_stored(record: Record) -> dict[str, Any]:
     return record.shareable().model_dump(mode="json", exclude_none=True)
 
 
+def _peak_memory(ready: ReadyWorkload) -> Timing:
+    """Read the call's peak memory, with its weights and inputs. Whatever else the tests hold is left out."""
+    device = ready.device
+    if ready.case.device == "cpu":
+        return ready.inspect_first_calls()
+    # A driver reports the whole process's memory with its caches, from which one call's cannot be told.
+    if not device.is_accelerator or device.peak_method != "allocations":
+        return Timing()
+    ready.sampler.get_ready()
+    before_bytes = device.allocated_bytes()
+    device.reset_peak()
+    ready.sampler.call()
+    peak_bytes = ready.workload.held_bytes() + device.peak_bytes() - before_bytes
+    return Timing(peak_memory_mb=peak_bytes / 1e6, peak_memory_method=device.peak_method)
+
+
+def require_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
+
+
 def benchmark_call(
     benchmark: Any, name: str, run: Run, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -30,8 +52,7 @@ def benchmark_call(
 
     `name` is the model's name in the record, and `run` describes the command that makes the record.
     """
-    if not isinstance(module, nn.Module):
-        raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
+    require_module(module)
     # This refuses a module whose later calls do other work than its first, as when it caches its result.
     later_calls = check_own_module(Call(module, args, kwargs))
     require_equal_work(later_calls)
@@ -54,10 +75,12 @@ def benchmark_call(
             machine=describe_machine(ready.case.device),
             run=run,
         )
+        # A module may change its inputs, so the output that the test gets is computed on copies of them.
+        output = Call(module, args, kwargs).on_copies()()
         # `adding` makes a copy that also has a measurement's fields.
-        record = record.adding(later_calls)
+        record = record.adding(later_calls, _peak_memory(ready))
         benchmark.extra_info.update(
-            record.model_dump(include={"params", "macs", "bytes_moved"}),
+            record.model_dump(include={"params", "macs", "bytes_moved", "peak_memory_mb"}),
             shape=shapes[0] if len(shapes) == 1 else shapes,
             framecost=_as_stored(record),
         )
@@ -66,8 +89,6 @@ def benchmark_call(
             ready.call()
             ready.synchronise()
 
-        # A module may change its inputs, so the output that the test gets is computed on copies of them.
-        output = Call(module, args, kwargs).on_copies()()
         ready.warm_up()
         # Only pytest-benchmark's pedantic mode can prepare each call's clip outside the timing. That mode does not
         # choose the number of rounds, so it is chosen here. `_max_time` and `_min_rounds` are the values of

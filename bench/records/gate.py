@@ -20,6 +20,8 @@ Quantity = Literal["counts", "time", "mean", "device", "memory", "resident"]
 ConclusionKind = Literal["found", "crept", "elsewhere", "undecided"]
 # A search uses this in place of a commit's hash for the working tree.
 WORKING_TREE = "working tree"
+# The `kind` of a run in which pytest's benchmarks were compared. That of `framecost gate` is "gate".
+GATE_UNDER_PYTEST = "gate pytest"
 
 
 class Finding(Strict):

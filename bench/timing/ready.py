@@ -7,6 +7,7 @@ times a function. Its `get_ready` is untimed work before a sample, and its `bloc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,9 +22,10 @@ from framecost.bench.host.memory import give_memory_back, growth_without_imports
 from framecost.bench.optimizations import Purpose
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurement import Interval
-from framecost.bench.records.measurements import KEEPS_PAGES, Setup
+from framecost.bench.records.measurements import KEEPS_PAGES, Setup, Timing
 from framecost.bench.records.statistics import latency
 from framecost.bench.runtimes import runtime_of
+from framecost.bench.timing.first_calls import inspect_first_calls, with_memory_outside_torch
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.timing.stopwatch import WARM_UP_S, Sampler, wait_for_threads_to_sleep
@@ -46,6 +48,8 @@ _NOTICEABLE_GROWTH_BYTES = 20e6
 # The work of a user's call is checked again once the number of calls has grown by this factor and this many calls.
 _CALLS_BETWEEN_CHECKS = 10
 _GROWTH_BETWEEN_CHECKS = 1.25
+# Peak memory is read from at most this many calls, since a first call may build a cache that later ones keep.
+_MOST_INSPECTED_CALLS = 3
 # `measure` samples in this many stretches of time, and its interval is over their medians.
 _STRETCHES = 8
 _STRETCH_S = 0.15
@@ -110,7 +114,9 @@ class ReadyWorkload:
         with growth_without_imports() as grown_bytes, on_one_thread() if is_all_ours(case) else nullcontext():
             workload = build(case)
             outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
-        DEVICES[case.device].set_precision(case.dtype)
+        # A test's call keeps the precision that the test has set.
+        if lookup(case.model).built_on is None:
+            DEVICES[case.device].set_precision(case.dtype)
         if case.cudnn == "tuned":
             if case.device != "cuda":
                 raise UnsupportedError("cuDNN runs only on NVIDIA's GPUs. Leave out --cudnn.")
@@ -172,6 +178,15 @@ class ReadyWorkload:
         """Free the original torch model once the runtime has its own version, so that it does not count as memory."""
         self.workload = replace(self.workload, plain=self.call, own_inputs=None)
 
+    def inspect_first_calls(self) -> Timing:
+        """Read the peak memory and any slow kernel from the first calls. This is for torch on the CPU."""
+        # A stream needs further calls, until its state has reached its full size.
+        calls = _MOST_INSPECTED_CALLS + self.scenario.calls_to_fill(self.workload.filling_frames)
+        held_bytes = self.workload.held_bytes(inputs=self.scenario.holds_inputs)
+        sampler = self.sampler
+        inspect = partial(inspect_first_calls, sampler.call, self.call.module, held_bytes, calls, sampler.get_ready)
+        return with_memory_outside_torch(inspect, sampler, self.outside_bytes) if self.is_users else inspect()
+
     def warm_up(self, seconds: float = WARM_UP_S) -> None:
         # A stream's state reaches its full size only after this many frames.
         for _ in range(self.workload.filling_frames):
@@ -232,6 +247,27 @@ class ReadyWorkload:
         return setup.adding(self.scenario.setup())
 
 
+def case_of_call(call: Call, name: str) -> Case:
+    """Describe a call that the user has made, in this process, as a case of the model `name`."""
+    inputs = call.tensors()
+    tensors = [*inputs, *tensors_of(call.module)]
+    # A nested tensor has no shape.
+    shape = None if any(tensor.is_nested for tensor in inputs) else OwnInputs(call, layout=None, frames=1).clip_shape()
+    # The shape is (batch, channels, frames, height, width). Inputs without a clip get placeholders.
+    batch, _, frames, size, _ = shape or (1, 0, 1, 1, 0)
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+    return Case(
+        model=name,
+        frames=frames,
+        size=size,
+        batch=batch,
+        device=next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu"),
+        threads=torch.get_num_threads(),
+        dtype=str(dtype).removeprefix("torch."),
+        allocator="system",
+    )
+
+
 @contextmanager
 def ready_in_this_process(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
     """Prepare the caller's own module in the caller's process, and hand it back as it was."""
@@ -243,22 +279,8 @@ def ready_in_this_process(call: Call, name: str = "") -> Iterator[ReadyWorkload]
         tensors = [*inputs, *tensors_of(call.module)]
         if any(tensor.is_meta for tensor in tensors):
             raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
+        case = case_of_call(call, name)
         own_inputs = OwnInputs(call, layout=None, frames=1)
-        # A nested tensor has no shape.
-        shape = None if any(tensor.is_nested for tensor in inputs) else own_inputs.clip_shape()
-        # The shape is (batch, channels, frames, height, width). Inputs without a clip get placeholders.
-        batch, _, frames, size, _ = shape or (1, 0, 1, 1, 0)
-        dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
-        case = Case(
-            model=name,
-            frames=frames,
-            size=size,
-            batch=batch,
-            device=next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu"),
-            threads=torch.get_num_threads(),
-            dtype=str(dtype).removeprefix("torch."),
-            allocator="system",
-        )
         ready = ReadyWorkload(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
         ready.prepare()
         yield ready

@@ -30,7 +30,6 @@ from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
-from framecost.bench.timing.first_calls import inspect_first_calls, with_memory_outside_torch
 from framecost.bench.timing.kernels import KernelTimes, NoKernels, read_kernel_times
 from framecost.bench.timing.rare_costs import PlainLoop, run_plain_loop
 from framecost.bench.timing.ready import ReadyWorkload
@@ -44,8 +43,6 @@ from framecost.bench.timing.timings import MovementReading, Traits
 from framecost.bench.timing.turns import SLICE_S, Turn
 from framecost.bench.workers import serving
 
-# Peak memory is read from at most this many calls, since a first call may build a cache that later ones keep.
-_MOST_INSPECTED_CALLS = 3
 # A foreign case is timed for at least this many calls. A median of three is not moved by one slow call.
 _FOREIGN_CALLS = 3
 # With more page faults than this in each millisecond, the faults take about half a percent of a call.
@@ -117,14 +114,7 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None, call_s: floa
         ready.prepared.load()
         _current.resident.forget_peak()
     elif inspect and not ready.device.is_accelerator:
-        # A stream needs further calls, until its state has reached its full size.
-        calls = _MOST_INSPECTED_CALLS + ready.scenario.calls_to_fill(ready.workload.filling_frames)
-        held_bytes = ready.workload.held_bytes(inputs=ready.scenario.holds_inputs)
-        sampler = ready.sampler
-        module = ready.call.module
-        # The sampler's `get_ready` does the untimed preparation before each call.
-        inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
-        found = with_memory_outside_torch(inspect_calls, sampler, outside_bytes) if ready.is_users else inspect_calls()
+        found = ready.inspect_first_calls()
     before = cpu_by_thread()
     # In a shared worker, the cases before this one have already started the threads and grown the heap.
     ready.warm_up(SLICE_S if _shared_cases and not ready.device.is_accelerator else WARM_UP_S)

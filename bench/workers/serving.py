@@ -6,8 +6,10 @@ import os
 import sys
 import time
 from collections.abc import MutableSequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -25,6 +27,13 @@ _SCHEDSTAT_FILE = Path("/proc/thread-self/schedstat")
 # which this process has been paused, and the number of pauses. The parent updates both before it resumes the process.
 # The variable is None in a process that cannot be paused.
 pause_totals: MutableSequence[float] | None = None
+# This worker's connection to its parent, and its device.
+_parent: Connection
+_device: str
+
+
+class _Resumed(BaseException):
+    """Ends the loop that serves jobs inside a suspended job."""
 
 
 def serve(
@@ -35,8 +44,10 @@ def serve(
     shared_pause_totals: MutableSequence[float] | None,
 ) -> None:
     """Run the parent's jobs until it goes away."""
-    global pause_totals
+    global pause_totals, _parent, _device
     pause_totals = shared_pause_totals
+    _parent = connection
+    _device = device
     # The process that workers are forked from turns garbage collection off, to speed up its imports.
     gc.enable()
     # A worker inherits multiprocessing's start method from its parent. It is reset, so that any processes that a model
@@ -49,9 +60,13 @@ def serve(
     # If the machine runs out of memory, Linux should kill this worker before any other process.
     volunteer_for_the_oom_killer()
     limit_memory(memory_limit_mb(limits.memory_mb, device), device)
+    _serve_jobs()
+
+
+def _serve_jobs() -> None:
     while True:
         try:
-            job, args, kwargs = connection.recv()
+            job, args, kwargs = _parent.recv()
         except EOFError:
             return
         try:
@@ -59,9 +74,24 @@ def serve(
         except (Exception, SystemExit) as error:
             reply = _failure(error)
             # Most CUDA errors leave the GPU unusable for this process. The parent must then close the worker.
-            reply.ends_worker |= DEVICES[device].is_broken()
+            reply.ends_worker |= DEVICES[_device].is_broken()
         sys.stdout.flush()
-        connection.send(reply)
+        _parent.send(reply)
+
+
+def suspend_job(reply: object) -> None:
+    """Answer the running job without ending it, and serve further jobs from here, until one calls `resume_job`.
+
+    Those jobs run inside whatever the suspended job has entered, such as a test's fixtures and `with` blocks.
+    """
+    _parent.send(reply)
+    with suppress(_Resumed):
+        _serve_jobs()
+
+
+def resume_job() -> NoReturn:
+    """Let the suspended job go on. Its next reply is the answer to the job that calls this."""
+    raise _Resumed
 
 
 def _failure(error: BaseException) -> CaseFailure:

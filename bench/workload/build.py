@@ -230,6 +230,14 @@ def _assemble(case: Case, device: str, *, real_pixels: bool) -> Workload:
     if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
         raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
     module, own_inputs = create(case)
+    built_on = lookup(case.model).built_on
+    if built_on is not None:
+        assert own_inputs is not None
+        # A test's call keeps its types and shapes. Only a replay moves it, from a GPU to the CPU.
+        if device != built_on:
+            module.to(device)
+            own_inputs = replace(own_inputs, call=_to_device(own_inputs.call, device, dtype=None))
+        return Workload(own_inputs.call, _stated_layout(case), own_inputs)
     if is_on_meta(module):
         if real_pixels:
             raise UnsupportedError(
@@ -381,6 +389,9 @@ def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None)
     # There is nothing to detect if the layout is stated, or if the first layer is not the user's. Detection tries wrong
     # layouts, on which TorchScript's own kernels would crash.
     if case.layout or entry.origin != "user" or entry.has_our_backbone or has_torchscript_kernels(module):
+        return None
+    # A test's inputs are never replaced, so their layout does not matter.
+    if entry.built_on is not None:
         return None
     if own_inputs:
         guessed = own_inputs.guessed_layout()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from framecost.bench.records.gate import Gate, GrownPart, overall
+from framecost.bench.records.gate import GATE_UNDER_PYTEST, Gate, GrownPart, overall
 from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
@@ -287,10 +287,10 @@ def _case_bullet(row: _Row) -> str:
     return text
 
 
-def _how_to_accept(gates: Sequence[Gate]) -> str:
+def _how_to_accept(rows: Sequence[_Row]) -> str:
     """Name the flag that lets an intended change pass. It is empty if no case needs that."""
     names = []
-    for gate in gates:
+    for _, gate in rows:
         # A case that "broke" no longer runs at all, and that cannot be accepted.
         has_regressed = gate.fails() and gate.verdict != "broke"
         # The base has this case and could not run it, and nobody has accepted that yet.
@@ -300,7 +300,9 @@ def _how_to_accept(gates: Sequence[Gate]) -> str:
     if not names:
         return ""
     others = ", and so for the others" if len(names) > 1 else ""
-    return f"If the change is intended, run the gate with --accept {shlex.quote(names[0])}{others}."
+    is_pytest = rows[0].record.run.kind == GATE_UNDER_PYTEST
+    command = "pytest with --framecost-accept" if is_pytest else "the gate with --accept"
+    return f"If the change is intended, run {command} {shlex.quote(names[0])}{others}."
 
 
 def _search_lines(gates: Sequence[Gate]) -> tuple[list[str], list[str]]:
@@ -328,10 +330,25 @@ def _summary_bullets(rows: Sequence[_Row], search_answers: Sequence[str]) -> lis
     bullets = [*search_answers, *map(_case_bullet, shown)]
     left_out = len(notable) - len(shown)
     more_cases = f"The details have {left_out} more." if left_out else ""
-    closing = sentences(more_cases, _how_to_accept([row.gate for row in rows]))
+    closing = sentences(more_cases, _how_to_accept(rows))
     if closing:
         bullets.append(closing)
     return bullets
+
+
+def case_lines(record: Record) -> list[str]:
+    """The summary's sentences about one case: a line with its verdict and remarks, and any on how to accept it."""
+    (row,) = _rows([record])
+    remarks_on_case = [remark for remark in _case_remarks(row) if remark != record.error]
+    return list(filter(None, [sentences(_case_bullet(row), *remarks_on_case), _how_to_accept([row])]))
+
+
+def tally(records: Sequence[Record]) -> str:
+    """A sentence that names the base, and counts the cases of each verdict."""
+    gates = [row.gate for row in _rows(records)]
+    verdict_counts = Counter(gate.verdict for gate in gates)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts.items())
+    return f"The working tree against {_base_name(gates[0])}: {counts}."
 
 
 def _base_name(gate: Gate) -> str:
@@ -344,8 +361,6 @@ def summary(records: Sequence[Record]) -> list[Block]:
     """The verdict in at most twelve lines of Markdown, and then the folded details."""
     rows = _rows(records)
     gates = [row.gate for row in rows]
-    verdict_counts = Counter(gate.verdict for gate in gates)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts.items())
     search_answers, search_details = _search_lines(gates)
     details = [
         _cases_table(rows),
@@ -357,7 +372,7 @@ def summary(records: Sequence[Record]) -> list[Block]:
     ]
     return [
         Heading(f"Speed gate: {overall(gates)}"),
-        f"The working tree against {_base_name(gates[0])}: {tally}.",
+        tally(records),
         Bullets(_summary_bullets(rows, search_answers)),
         Folded("Details", details),
     ]

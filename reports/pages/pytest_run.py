@@ -49,6 +49,8 @@ def _table(position: int, records: Sequence[Record]) -> Table:
         "Latency (ms)": cells.time_with_flow,
         "Quartiles (ms)": lambda record: figures.span(record.quartiles_ms),
     }
+    if any(record.peak_memory_mb is not None for record in records):
+        columns |= columns_of("peak_memory_mb")
     if any(record.order for record in records):
         columns |= {"Field": cells.field, "Order": cells.order}
     caption = f"All measured: {provenance.conditions(records)}."

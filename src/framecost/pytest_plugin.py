@@ -14,11 +14,21 @@ from framecost.errors import InputError, missing_extra
 
 # Where pytest's config keeps the statistics of each benchmark that has finished.
 _FINISHED = pytest.StashKey[list[dict[str, Any]]]()
+# With --framecost-base, the plugin of this name compares the benchmarks with the base.
+_GATE_PLUGIN = "framecost-gate"
+# That comparison runs pytest again in its workers. There, the plugin of this name takes over the benchmark's call.
+_WORKER_PLUGIN = "framecost-worker"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("framecost")
     group.addoption("--framecost-out", metavar="DIR", type=Path, help="The folder for the benchmarks' report.")
+    group.addoption(
+        "--framecost-base", metavar="REV", help="Fail a benchmark that is slower or larger than at this git revision."
+    )
+    group.addoption(
+        "--framecost-accept", metavar="TEST", action="append", default=[], help="An intended change: an id or a glob."
+    )
     # A project may define --benchmark itself, and pytest refuses a second definition. The project's option then turns
     # these benchmarks on too. pytest has no public list of the options that are defined.
     existing = [option for option_group in (parser._anonymous, *parser._groups) for option in option_group.options]
@@ -33,9 +43,9 @@ def _is_on(config: pytest.Config) -> bool:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> None:
-    """Turn off the parallel workers of pytest-xdist when only benchmarks are to run."""
+    """Turn off the parallel workers of pytest-xdist when only benchmarks are to run, or when they are compared."""
     only_benchmarks = config.getoption("framecost_alone", False) or config.getoption("benchmark_only", False)
-    if only_benchmarks and hasattr(config.option, "numprocesses"):
+    if (only_benchmarks or config.getoption("framecost_base") is not None) and hasattr(config.option, "numprocesses"):
         # Under xdist, pytest-benchmark would time nothing.
         config.option.numprocesses = 0
         config.option.dist = "no"
@@ -43,7 +53,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Refuse a missing pytest-benchmark, or a --framecost-out that cannot be used, before any test runs."""
+    """Refuse a missing pytest-benchmark, or an option of ours that cannot be used, before any test runs."""
     config.stash[_FINISHED] = []
     if _is_on(config) and not hasattr(config.option, "benchmark_only"):
         raise pytest.UsageError(str(missing_extra("--benchmark", "pytest-benchmark", "pytest")))
@@ -57,6 +67,14 @@ def pytest_configure(config: pytest.Config) -> None:
             Journal(folder, lambda message: None).require_only("pytest")
         except InputError as error:
             raise pytest.UsageError(str(error).replace("--out", "--framecost-out")) from None
+    if config.getoption("framecost_base") is not None:
+        if not _is_on(config):
+            raise pytest.UsageError("--framecost-base compares the benchmarks, which are off. Add --benchmark.")
+        from framecost.commands.pytest_gate import BenchmarkGate
+
+        config.pluginmanager.register(BenchmarkGate(config), _GATE_PLUGIN)
+    elif config.getoption("framecost_accept"):
+        raise pytest.UsageError("--framecost-accept has no comparison to apply to. Add --framecost-base REV.")
 
 
 def _uses(item: pytest.Item, fixture: str) -> bool:
@@ -77,6 +95,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.fixture
 def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
     """Call it as `benchmark_module(module, *args, **kwargs)`. It counts and times that call, and returns its output."""
+    if in_worker := request.config.pluginmanager.get_plugin(_WORKER_PLUGIN):
+        yield in_worker.take_call
+        return
     from framecost.bench.pytest_run.fixture import benchmark_call
     from framecost.commands.destination import describe_run
 
@@ -119,6 +140,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
                 journal.add(records)
                 report, warnings = write_report(document, folder, changed=True)
                 say("\n".join([*warnings, f"framecost report: {report}"]))
+                if gate := config.pluginmanager.get_plugin(_GATE_PLUGIN):
+                    gate.store(folder / "gate", say)
             return
         except (InputError, OSError) as error:
             say(f"framecost could not write to {folder}: {str(error).replace('--out', '--framecost-out')}", red=True)

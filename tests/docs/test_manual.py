@@ -9,6 +9,7 @@ from manual import (
     COMMANDS,
     INSTALL_COMMAND,
     PAGES,
+    PYTEST_BASE_COMMAND,
     PYTEST_COMMAND,
     REFERENCE_COMMAND,
     TEST_COMMAND,
@@ -34,7 +35,14 @@ def anchors(page):
 
 def test_some_test_runs_every_shell_line():
     others = {line for line in shell_lines() if not line.startswith("framecost ")}
-    assert others == {INSTALL_COMMAND, TEST_COMMAND, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND}
+    assert others == {
+        INSTALL_COMMAND,
+        TEST_COMMAND,
+        PYTEST_COMMAND,
+        PYTEST_BASE_COMMAND,
+        REFERENCE_COMMAND,
+        VALIDATE_COMMAND,
+    }
     assert TEST_COMMAND in (ROOT / ".ci/run").read_text().splitlines()
 
 
@@ -60,6 +68,8 @@ def test_options_in_the_text_exist(page):
         "--help",
         "--version",
         "--framecost-out",
+        "--framecost-base",
+        "--framecost-accept",
         "--render-only",
         "--quick",
         "--in-turn",

@@ -17,6 +17,7 @@ COMMANDS = typer.main.get_command(app).commands
 INSTALL_COMMAND = 'python3 -m venv .venv && .venv/bin/pip install ".[opencv]" && .venv/bin/framecost table'
 TEST_COMMAND = "python3 -m venv .venv && .venv/bin/pip install tox && .venv/bin/tox"
 PYTEST_COMMAND = "pytest --benchmark"
+PYTEST_BASE_COMMAND = "pytest --benchmark --framecost-base main"
 VALIDATE_COMMAND = "python benchmarks/validate.py"
 REFERENCE_COMMAND = "python benchmarks/reference.py"
 
