@@ -39,12 +39,12 @@ def slowed(layer, seconds):
     layer.forward = forward
 
 class Net(torch.nn.Module):
-    def __init__(self, one_layer={one_layer}, every_layer={every_layer}):
+    def __init__(self, one_layer={one_layer}, every_layer={every_layer}, layer={layer}):
         super().__init__()
         self.net, self.recent = framecost.create("pool-avg"), [0]
         layers = [layer for layer in self.net.modules() if not list(layer.children())]
         if one_layer:
-            slowed(layers[{layer}], lambda _: one_layer / (1 + one_layer) * sorted(self.recent)[len(self.recent) // 2])
+            slowed(layers[layer], lambda _: one_layer / (1 + one_layer) * sorted(self.recent)[len(self.recent) // 2])
         for layer in layers if every_layer else ():
             slowed(layer, lambda own: every_layer * own)
 
@@ -58,11 +58,13 @@ TESTS = """
 import pytest, torch
 from model import Net
 
-@pytest.mark.parametrize("number", range({tests}))
-def test_net(benchmark_module, number):
-    benchmark_module(Net(), torch.randn(1, 3, {frames}, 112, 112))
+@pytest.mark.parametrize("layer", {layers})
+def test_net(benchmark_module, layer):
+    benchmark_module(Net(layer=layer), torch.randn(1, 3, {frames}, 112, 112))
 """
 COMMITS = 12
+# A slowdown is planted in one of the model's first layers.
+LAYERS = 40
 
 
 class Condition(NamedTuple):
@@ -112,11 +114,12 @@ def run_pytest(folder, base):
 def one_run(name, frames, tests):
     """Plant the condition's change in a new repository, and return a row for each case that is compared."""
     condition, commits = CONDITIONS[name], COMMITS if name == "find-commit" else 1
-    culprit, layer = random.randint(1, commits), random.randrange(40)
+    culprit, layer = random.randint(1, commits), random.randrange(LAYERS)
     with TemporaryDirectory() as scratch:
         folder, base = Path(scratch), f"HEAD~{commits}"
         if condition.under_pytest:
-            (folder / "test_net.py").write_text(TESTS.format(tests=tests, frames=frames))
+            layers = random.choices(range(LAYERS), k=tests)
+            (folder / "test_net.py").write_text(TESTS.format(layers=layers, frames=frames))
         for number in range(commits + 1):
             commit(folder, number, condition if number >= culprit else Condition(), layer)
         start = time.perf_counter()
