@@ -150,6 +150,12 @@ def estimates(device, quick):
     )
 
 
+def syncs_and_kernels(device, quick):
+    """Our counts against torch's debug mode for syncs, and against its profiler."""
+    tests = ["tests/bench/estimating/test_syncs.py", "-k", "cuda_reports or call_on_cuda"]
+    sys.exit(subprocess.run([sys.executable, "-m", "pytest", "-q", "-n", "0", *tests], cwd=ROOT).returncode)
+
+
 def precision(device, quick):
     rows = [row for row in sweep("conv3d", "--dtype", "float32,tf32") if row["status"] != "unsupported"]
     found = {row["dtype"]: (row["backend"]["matmul_tf32"], row["backend"]["cudnn_tf32"]) for row in rows}
@@ -205,13 +211,14 @@ CHECKS = {
         memory,
         memory_against_torch,
         estimates,
+        syncs_and_kernels,
         precision,
         runtimes_and_modes,
         profile,
         paper_table,
     )
 }
-CUDA_ONLY = (timer_against_events, timer_against_triton, memory_against_torch, estimates, precision)
+CUDA_ONLY = (timer_against_events, timer_against_triton, memory_against_torch, estimates, syncs_and_kernels, precision)
 
 
 def main():

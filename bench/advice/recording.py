@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import count
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -22,32 +21,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from framecost.bench.advice.python_clock import PythonClock
 from framecost.bench.advice.trace import AttentionLayer, StackFrame, Step, Trace, Value, substitute
-from framecost.bench.host.user_code import is_users, package_folder
+from framecost.bench.host.source_files import LIBRARY_PREFIXES, is_user_file, short_path
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.holdings import uncompiled
 from framecost.bench.workload.torch_patches import replacing_forwards, replacing_from_numpy, replacing_module_init
 
 # This maps each layer to a list of the one stack frame that built it. The list is empty if no model code was running.
 _built_at: WeakIdKeyDictionary = WeakIdKeyDictionary()
-# Code in these packages is not the model's, so no step is located there.
-_LIBRARY_PREFIXES = ("torch.", "einops.", "framecost.bench.", "importlib.", "contextlib.", "functools.")
 # These functions hand a tensor's numbers to code outside torch.
 _LEAVING_TORCH = ("numpy", "tolist", "item", "__array__")
-
-
-@cache
-def _is_user_file(file: str) -> bool:
-    return is_users(Path(file))
-
-
-@cache
-def _short_path(file: str) -> str:
-    """Make a path relative, as records hold no absolute path: to the working folder, or to a library's location."""
-    path = Path(file)
-    if "site-packages" in path.parts:
-        return Path(*path.parts[path.parts.index("site-packages") + 1 :]).as_posix()
-    root = Path.cwd() if _is_user_file(file) else package_folder().parent
-    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
 
 def _model_frames(frame: FrameType | None) -> list[FrameType]:
@@ -60,7 +42,7 @@ def _model_frames(frame: FrameType | None) -> list[FrameType]:
         module_prefix = f"{frame.f_globals.get('__name__')}."
         if module_prefix == "framecost.bench.workload.build.":
             break
-        if not module_prefix.startswith(_LIBRARY_PREFIXES):
+        if not module_prefix.startswith(LIBRARY_PREFIXES):
             frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
@@ -70,18 +52,18 @@ def location_in(stack: Sequence[StackFrame]) -> str:
     """The innermost line of the user's code in a stack, or the innermost line of all if none is the user's."""
     if not stack:
         return ""
-    user_frames = [frame for frame in stack if _is_user_file(frame.file)]
+    user_frames = [frame for frame in stack if is_user_file(frame.file)]
     innermost = user_frames[-1] if user_frames else stack[-1]
-    return f"{_short_path(innermost.file)}:{innermost.line}"
+    return f"{short_path(innermost.file)}:{innermost.line}"
 
 
 def _followed_line(frame: FrameType) -> str | None:
     """The frame's FILE:LINE if its code is the user's, or a model of ours. A library's time goes to its caller."""
     file = frame.f_code.co_filename
     module = f"{frame.f_globals.get('__name__')}."
-    if module.startswith(_LIBRARY_PREFIXES) or not (module.startswith("framecost.models.") or _is_user_file(file)):
+    if module.startswith(LIBRARY_PREFIXES) or not (module.startswith("framecost.models.") or is_user_file(file)):
         return None
-    return f"{_short_path(file)}:{frame.f_lineno}"
+    return f"{short_path(file)}:{frame.f_lineno}"
 
 
 @contextmanager
@@ -164,7 +146,7 @@ class _Recorder(TorchFunctionMode):
         if not built:
             return called_at, None
         # A line of the user's code is more useful than the line at which a library built the layer.
-        if not _is_user_file(built[0].file) and any(_is_user_file(frame.file) for frame in stack):
+        if not is_user_file(built[0].file) and any(is_user_file(frame.file) for frame in stack):
             return called_at, None
         built_at = location_in(built)
         # All the layers of a container such as nn.Sequential are called from one line. So a step in such a layer is

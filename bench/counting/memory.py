@@ -5,7 +5,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,10 +24,14 @@ Scratch = Callable[[str, dict[str, Any], Any], int]
 
 
 class MemoryUse(NamedTuple):
-    """What some memory is for, such as "activations" or "gradients", and the name of the layer that it belongs to."""
+    """What some memory is for, such as "activations" or "gradients", and the name of the layer that it belongs to.
+
+    A replay may also note the `site` in the model's code that has allocated it.
+    """
 
     kind: str
     layer: str = ""
+    site: Hashable = None
 
 
 def _rounded_up(size: int, multiple: int) -> int:

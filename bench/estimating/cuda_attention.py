@@ -5,6 +5,7 @@ supports, so the rules here follow its source, in sdp_utils.cpp, sdp_utils_cpp.h
 them with torch's choice wherever there is a GPU.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -136,8 +137,8 @@ class Attention:
             )
         mask = self.mask
         if mask is not None and mask.dtype == torch.bool:
-            # torch turns a boolean mask into one of floats. Only its size matters here, since it has no values.
-            mask = self.query.new_empty(mask.shape).masked_fill_(mask, 0)
+            # torch turns a boolean mask into one of floats. `new_full` would allocate it even in a replay on shapes.
+            mask = self.query.new_empty(mask.shape).fill_(-math.inf).masked_fill_(mask, 0)
         if kernel != SDPBackend.MATH:
             return self._run_fused(kernel, mask)
         settings: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.enable_gqa}
@@ -153,6 +154,8 @@ class Attention:
                 f"Its attention has a batch of {len(self.query):,} sequences, and CUDA's fused kernel takes "
                 f"{_MOST_SEQUENCES:,}. Lower --batch or --size."
             )
+        # Padding the heads must not change the scale of the scores.
+        scale = self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
         query, key, value = map(_padded, self.inputs) if kernel == SDPBackend.FLASH_ATTENTION else self.inputs
         if mask is not None:
             if any(stride % _PADDED_LENGTH for stride in mask.stride()[:-1]):
@@ -161,13 +164,15 @@ class Attention:
             mask = mask.expand(*query.shape[:-1], key.shape[-2])
         if query.shape[1] != key.shape[1] and not FUSES_MORE_SHAPES and mask is None:
             # This version's memory-efficient kernel takes no grouped queries, so flash attention itself runs.
-            results = aten._scaled_dot_product_flash_attention(query, key, value, self.dropout, self.is_causal)
+            results = aten._scaled_dot_product_flash_attention(
+                query, key, value, self.dropout, self.is_causal, scale=scale
+            )
         else:
             # In training, the kernel also keeps the log-sum-exp of the scores, for its backward pass.
             is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.inputs)
             # The memory-efficient kernel stands in for every fused kernel whose inputs it takes.
             results = aten._scaled_dot_product_efficient_attention(
-                query, key, value, mask, is_trained, self.dropout, self.is_causal
+                query, key, value, mask, is_trained, self.dropout, self.is_causal, scale=scale
             )
         output: Tensor = results[0]
         # If the heads were padded, the padding is cut off again.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -87,13 +87,10 @@ class _CudaArgumentsToCpu(TorchFunctionMode):
 class _IdleEvent:
     """Stands in for torch.cuda.Event, with which a model may time its own parts."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __init__(self, wait: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+        self.synchronize = wait
 
     def record(self, stream: Any = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
         pass
 
     def elapsed_time(self, end: Any) -> float:
@@ -132,6 +129,12 @@ class CudaDevice:
         # The caller may replace this, to say which tensors the model would keep in the host's memory even if it had a
         # GPU. Such a tensor gives its true device.
         self.is_on_host: Callable[[Tensor], bool] = lambda tensor: False
+        # The caller may replace this too, to be told each time that the host waits for the GPU outside any operator.
+        self.note_sync: Callable[[str], None] = lambda name: None
+
+    def wait(self, device: Any = None) -> None:
+        """Stand in for `torch.cuda.synchronize`, and for the method of that name of a stream or an event."""
+        self.note_sync("synchronize")
 
     def _capability(self, device: Any = None) -> tuple[int, int]:
         self.capability_was_read = True
@@ -162,10 +165,11 @@ class CudaDevice:
             "is_bf16_supported": self._has_bfloat16,
             "is_current_stream_capturing": _returning(False),
             "set_device": _returning(None),
-            "synchronize": _returning(None),
+            "synchronize": self.wait,
+            "current_stream": _returning(SimpleNamespace(synchronize=self.wait)),
             "reset_peak_memory_stats": _returning(None),
             "device": _returning(nullcontext()),
-            "Event": _IdleEvent,
+            "Event": partial(_IdleEvent, self.wait),
         }
         return {name: _for_the_model(stand_in, getattr(torch.cuda, name)) for name, stand_in in stand_ins.items()}
 

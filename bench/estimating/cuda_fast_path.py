@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import layer_norm, linear, scaled_dot_product_attention
 
 from framecost.bench.estimating.cuda_attention import Attention
+from framecost.bench.estimating.real_values import with_true_values
 
 # The fast path uses fused attention only for heads whose width is a multiple of this.
 _FUSED_HEAD_MULTIPLE = 8
@@ -39,31 +40,42 @@ def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     return weights
 
 
-def _is_left_aligned(tokens: Tensor, is_token: Tensor) -> bool:
-    """Whether each sequence has its padding at its end. A mask without values is taken to be of that usual kind."""
-    return isinstance(is_token, FakeTensor) or bool((is_token[:, 1:] <= is_token[:, :-1]).all())
-
-
 class FastPath:
     """The fast path's operators. `choose_kernel` says which kernel an attention would run on the GPU.
 
     An `Attention` holds the arguments of one call of scaled_dot_product_attention. Every kernel but MATH is "fused",
-    and never stores the matrix of scores.
+    and never stores the matrix of scores. `wait` is called wherever the host would wait for the GPU.
     """
 
-    def __init__(self, choose_kernel: Callable[[Attention], SDPBackend]) -> None:
+    def __init__(self, choose_kernel: Callable[[Attention], SDPBackend], wait: Callable[[], None]) -> None:
         self._choose_kernel = choose_kernel
+        self._wait = wait
 
     def functions(self) -> dict[str, Callable[..., Any]]:
         """Map the names of functions in `torch` to their stand-ins."""
         return {
-            "_native_multi_head_attention": self._attention,
-            "_transformer_encoder_layer_fwd": self._encoder_layer,
+            "_native_multi_head_attention": with_true_values(self._attention, torch._native_multi_head_attention),
+            "_transformer_encoder_layer_fwd": with_true_values(
+                self._encoder_layer, torch._transformer_encoder_layer_fwd
+            ),
             # nn.TransformerEncoder packs padded sequences into a nested tensor, and then needs no mask. The longest
             # that it can be is the whole batch, so a copy of the batch stands in for it.
-            "_nested_tensor_from_mask_left_aligned": _is_left_aligned,
-            "_nested_tensor_from_mask": lambda tokens, is_token, mask_check: tokens.clone(),
+            "_nested_tensor_from_mask_left_aligned": self._is_left_aligned,
+            "_nested_tensor_from_mask": self._pack,
         }
+
+    def _is_left_aligned(self, tokens: Tensor, is_token: Tensor) -> bool:
+        """Whether each sequence has its padding at its end. A mask without values is taken to be of that usual kind."""
+        is_aligned = (is_token[:, 1:] <= is_token[:, :-1]).all()
+        if isinstance(is_aligned, FakeTensor):
+            self._wait()
+            return True
+        return bool(is_aligned)
+
+    def _pack(self, tokens: Tensor, is_token: Tensor, mask_check: bool) -> Tensor:
+        # torch copies the sequences' lengths to the host.
+        self._wait()
+        return tokens.clone()
 
     def _attention(self, tokens: Tensor, _key: Tensor, _value: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
         """Run self-attention on (batch, tokens, width), and return its output with any weights that were asked for."""

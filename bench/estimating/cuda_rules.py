@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from framecost.bench.estimating.cuda_attention import Attention
 from framecost.bench.estimating.cuda_autocast import autocast_kernels
 from framecost.bench.estimating.cuda_device import CudaDevice
 from framecost.bench.estimating.cuda_fast_path import FastPath
+from framecost.bench.estimating.real_values import run_recurrent, with_true_values
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu, replacing_fast_path
 
 aten = torch.ops.aten
@@ -62,8 +64,8 @@ class CudaRules:
     def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
         """Stand in for cuDNN's recurrent layers, which take a whole sequence at once.
 
-        torch's CPU code may instead loop over the sequence's steps. The tensors have no values, so only their shapes,
-        their allocations and the macs have to be right.
+        torch's CPU code may instead loop over the sequence's steps. Only the tensors' shapes, their allocations and the
+        macs are right here, and not the values.
         """
         has_biases, layers, _dropout_probability, _train, is_bidirectional, batch_first = settings
         # An LSTM has a hidden state and a cell state. The other layers have only a hidden state.
@@ -113,7 +115,7 @@ class CudaRules:
             "scaled_dot_product_attention": self._attention,
         }
         for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-            replacements[f"{layer}.input"] = self._recurrent
+            replacements[f"{layer}.input"] = with_true_values(self._recurrent, partial(run_recurrent, layer))
         # Warnings are ignored because torch gives one for each kernel that is replaced.
         with (
             warnings.catch_warnings(action="ignore"),
@@ -121,7 +123,7 @@ class CudaRules:
             # This makes a model's own `torch.autocast("cuda")` act on the CPU.
             cuda_autocast_on_cpu(),
             # On their "fast path", torch's transformer layers run as one operator, which hides the tensors inside it.
-            replacing_fast_path(FastPath(self._choose_kernel).functions()),
+            replacing_fast_path(FastPath(self._choose_kernel, self.device.wait).functions()),
         ):
             # These make the CPU's autocast convert the operators that CUDA's converts, to the same types.
             for name, kernel in autocast_kernels().items():

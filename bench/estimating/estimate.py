@@ -9,20 +9,18 @@ a layer's name. Its `kernels` are those that the call would launch. `but` copies
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
-from framecost.bench.counting.cases import RANDOM_LAYERS_DOUBT, has_random_macs
 from framecost.bench.counting.memory import MemoryUse
 from framecost.bench.estimating.capacity import Limit
+from framecost.bench.estimating.gpu_work import ReplayedGroup, by_line, replays_for, why_no_replay, why_replay_failed
 from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
 from framecost.bench.estimating.limits import largest_batches, most_frames, needed_bytes
-from framecost.bench.estimating.model_state import GrowingState, NoEstimate
-from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
-from framecost.bench.host.user_code import describe, is_our_refusal
+from framecost.bench.estimating.model_state import GrowingState
+from framecost.bench.estimating.replay import Replay, replay_case
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Estimated, GpuEstimate, LimitName
-from framecost.bench.workload.build import build_shapes
-from framecost.models.registry import lookup
 
 # The breakdown of memory names at most this many layers, each with more than this share of the peak.
 _MOST_LAYERS = 12
@@ -53,14 +51,24 @@ def _by_layer(peak: Counter[MemoryUse]) -> Counter[str]:
     return shown + Counter({OTHER_LAYERS: peak.total() - shown.total()})
 
 
+def _work_of(replay: Replay) -> dict[str, Any]:
+    """An estimate's fields for the kernels and the syncs."""
+    return {
+        "kernels": replay.kernels.total(),
+        "syncs": replay.syncs.total(),
+        "kernels_by_line": by_line(replay.kernels_by_site),
+        "syncs_by_line": by_line(replay.syncs),
+    }
+
+
 def _megabytes(sizes: Counter[str]) -> dict[str, float]:
     """Convert sizes from bytes, put the largest first, and drop those that are 0."""
     return {name: size / 1e6 for name, size in sizes.most_common() if size}
 
 
-def _memory_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
-    """Make an estimate that holds the replayed call's memory, and whether that fits on the GPU."""
-    bytes_by_kind = Counter({use.kind: replay.bytes_of(use.kind) for use in replay.peak})
+def exact_figures_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
+    """Make an estimate that holds the replayed call's syncs, kernels and memory, and whether that fits on the GPU."""
+    bytes_by_kind = Counter({kind: replay.bytes_of(kind) for kind in dict.fromkeys(use.kind for use in replay.peak)})
     return GpuEstimate(
         gpu=gpu.name,
         memory_mb=replay.peak.total() / 1e6,
@@ -69,6 +77,7 @@ def _memory_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
         fits=needed_bytes(replay) <= _capacity_bytes(gpu),
         memory_by_kind=_megabytes(bytes_by_kind),
         memory_by_layer=_megabytes(_by_layer(replay.peak)),
+        **_work_of(replay),
     )
 
 
@@ -97,16 +106,15 @@ def _with_time(estimate: GpuEstimate, gpu: Gpu, replay: Replay) -> GpuEstimate:
     )
 
 
-def _estimates(case: Case, gpus: Sequence[Gpu], replay: Callable[..., Replay]) -> Estimated:
-    """Estimate the case on GPUs that would all run the same operators, so that one `replay` serves for them all."""
-    case_replay = replay(case)
+def _estimates(case: Case, gpus: Sequence[Gpu], case_replay: Replay, replay: Callable[..., Replay]) -> Estimated:
+    """Make the full estimates from the case's own replay. `replay` replays it at other sizes."""
     capacities = [_capacity_bytes(gpu) for gpu in gpus]
     batches = largest_batches(case, case_replay, replay, capacities)
     lengths = most_frames(case, case_replay, replay, capacities)
     estimated = Estimated()
     for gpu, capacity in zip(gpus, capacities, strict=True):
         limits: dict[LimitName, Limit] = {"largest_batch": batches[capacity], "most_frames": lengths[capacity]}
-        estimate = _memory_on(gpu, case_replay).but(
+        estimate = exact_figures_on(gpu, case_replay).but(
             largest_batch=batches[capacity].size,
             most_frames=lengths[capacity].size,
             limited_by={name: limit.limited_by for name, limit in limits.items()},
@@ -122,56 +130,30 @@ def _estimates(case: Case, gpus: Sequence[Gpu], replay: Callable[..., Replay]) -
     return estimated
 
 
-def _why_no_estimate(case: Case) -> str | None:
-    # A "graph" is a model that was given as an ONNX file.
-    if lookup(case.model).is_graph or (case.runtime, case.optimize) != ("torch", "none"):
-        return "Estimates are for a torch module in plain torch. Leave out --runtime and --optimize."
-    if case.mode == "stream":
-        return "A stream has no estimate. Use `--mode inference` for one window."
-    return None
+def _withheld(cause: str, gpus: Sequence[Gpu], **known: Any) -> Estimated:
+    """Make estimates that have only the `known` fields, with the cause as their doubt."""
+    return Estimated(estimates=[GpuEstimate(gpu=gpu.name, **known) for gpu in gpus], doubts={"estimates": cause})
 
 
-def _why_replay_failed(error: BaseException) -> str:
-    if is_our_refusal(error):
-        return f"It has no estimate. {error}"
-    return f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
+def _estimates_of_group(case: Case, group: ReplayedGroup) -> Estimated:
+    """Estimate the case on GPUs that would all run the same operators."""
+    gpus, has_flash, outcome = group
+    if not isinstance(outcome, Replay):
+        return _withheld(why_replay_failed(outcome), gpus, fits=False if isinstance(outcome, GrowingState) else None)
+    if outcome.size_doubt:
+        return _withheld(outcome.size_doubt, gpus)
+    if outcome.values_needed_at:
+        # Its memory and time may depend on the values, and a larger size cannot be run to find its limits.
+        cause = "It does not run on shapes alone, so only its syncs and kernels are counted. Measure it on the GPU."
+        return _withheld(f"{cause} {outcome.values_needed_at}", gpus, **_work_of(outcome))
+    return _estimates(case, gpus, outcome, cache(partial(replay_case, has_flash=has_flash)))
 
 
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     """Estimate the case on each GPU. What cannot be estimated is None, and a doubt says why."""
-
-    def withheld(cause: str, gpus: Sequence[Gpu] = gpus, *, fits: bool | None = None) -> Estimated:
-        return Estimated(estimates=[GpuEstimate(gpu=gpu.name, fits=fits) for gpu in gpus], doubts={"estimates": cause})
-
-    if cause := _why_no_estimate(case):
-        return withheld(cause)
-    replay_with_flash = cache(replay_case)
-    try:
-        replay = replay_with_flash(case)
-    except NoEstimate as refusal:
-        return withheld(str(refusal), fits=False if isinstance(refusal, GrowingState) else None)
-    except (Exception, SystemExit) as error:
-        return withheld(_why_replay_failed(error))
-    if replay.size_doubt:
-        return withheld(replay.size_doubt)
-    # A model that reads random numbers may choose its layers by them, and one replay then does not stand for all calls.
-    if replay.reads_random_numbers:
-        cpu_case = on_the_cpu(case)
-        if has_random_macs(cpu_case, build_shapes(cpu_case)):
-            return withheld(f"It has no estimate. {RANDOM_LAYERS_DOUBT}")
-
-    # GPUs from before Ampere have no flash attention. `flash_mattered` says that the model would run other operators
-    # without it, and those GPUs then get a replay of their own.
-    older_gpus = [gpu for gpu in gpus if replay.flash_mattered and not gpu.is_ampere_or_later]
-    other_gpus = [gpu for gpu in gpus if gpu not in older_gpus]
-    groups = []
-    if other_gpus:
-        groups.append(_estimates(case, other_gpus, replay_with_flash))
-    if older_gpus:
-        try:
-            groups.append(_estimates(case, older_gpus, partial(replay_case, has_flash=False)))
-        except (Exception, SystemExit) as error:
-            groups.append(withheld(_why_replay_failed(error), older_gpus))
+    if cause := why_no_replay(case):
+        return _withheld(cause, gpus)
+    groups = [_estimates_of_group(case, group) for group in replays_for(case, gpus)]
     by_name = {estimate.gpu: estimate for group in groups for estimate in group.estimates}
     # `adding` collects the groups' doubts. The estimates are put back in the order of `gpus`.
     return Estimated().adding(*groups).but(estimates=[by_name[gpu.name] for gpu in gpus])

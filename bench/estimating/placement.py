@@ -29,6 +29,8 @@ from framecost.bench.workload.torch_patches import running_autograd_code_under
 Reasons = frozenset[Hashable]
 _ON_GPU: Reasons = frozenset()
 _MOVING_METHODS = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as)
+# The reason for a tensor that torch makes unseen from Python's or NumPy's data, as from a list that serves as an index.
+_FROM_HOST_DATA: Reasons = frozenset(["host data"])
 _MODULE_FILE = inspect.getfile(nn.Module)
 
 
@@ -114,6 +116,8 @@ class Placement(TorchFunctionMode):
         # For the id of each parameter that a layer's `to` or `cpu` has moved, the line that first moved it.
         self._first_moves: dict[int, Hashable] = {}
         self.transfers: list[Transfer] = []
+        # The caller may replace this, to be told of each transfer for which the host waits.
+        self.note_sync: Callable[[str], None] = lambda name: None
         # Whether the model moves layers to a device and away again, which is not followed.
         self.swaps_layers = False
 
@@ -140,23 +144,34 @@ class Placement(TorchFunctionMode):
         """Whether the reason stands, and the model has copied a tensor with that reason to the GPU."""
         return reason in self._fetched and reason not in self._refuted
 
-    def _note_copy(self, source: Tensor, destination: Reasons) -> None:
-        """Note a copy if it crosses between the devices. Every transfer passes through here."""
+    def _note_transfer(self, tensor: Tensor, *, to_host: bool, non_blocking: bool = False) -> None:
+        self.transfers.append(Transfer(to_host=to_host, bytes=bytes_written(tensor)))
+        if tensor.numel() and not non_blocking:
+            self.note_sync("copy to the host" if to_host else "copy to the GPU")
+
+    def _note_copy(self, source: Tensor, destination: Reasons, non_blocking: bool = False) -> None:
+        """Note a copy if it crosses between the devices."""
         origin = self._reasons_of(source)
         if bool(origin) != bool(destination):
-            self.transfers.append(Transfer(to_host=bool(destination), bytes=bytes_written(source)))
+            self._note_transfer(source, to_host=bool(destination), non_blocking=non_blocking)
             self._fetched |= origin
             self._used |= origin
 
     def place(self, name: str, arguments: dict[str, Any], result: Any) -> bool:
         """Note where an operator's result is, and return whether that is on the host."""
-        if not self._reasons and not self._destination:
+        # torch shows this operator each tensor that it has filled with data from the host, as in `torch.tensor([1])`.
+        is_from_host_data = name == "aten::lift_fresh"
+        if not (self._reasons or self._destination or is_from_host_data):
             return False
-        if name == "aten::copy_":
+        if is_from_host_data and self._destination is None:
+            reasons = _FROM_HOST_DATA - self._refuted
+        elif name == "aten::copy_":
             reasons = self._reasons_of(arguments["self"])
-            self._note_copy(arguments["src"], reasons)
+            self._note_copy(arguments["src"], reasons, arguments.get("non_blocking", False))
         elif self._destination is not None:
             reasons = self._destination
+            if is_from_host_data and not reasons:
+                self._note_transfer(result, to_host=False)
         else:
             # The indices into a tensor may be on either device.
             is_indexing = name.startswith(("aten::index", "aten::_index")) and "indices" in arguments
@@ -191,10 +206,12 @@ class Placement(TorchFunctionMode):
         finally:
             self._destination = outer_destination
 
-    def _copy(self, tensor: Tensor, destination: Reasons, dtype: torch.dtype | None = None) -> Tensor:
+    def _copy(
+        self, tensor: Tensor, destination: Reasons, dtype: torch.dtype | None = None, non_blocking: bool = False
+    ) -> Tensor:
         """Copy a tensor to the other device. Its gradient is copied the other way."""
         origin = self._reasons_of(tensor)
-        self._note_copy(tensor, destination)
+        self._note_copy(tensor, destination, non_blocking)
         copy: Tensor = self._run_to(destination, partial(tensor.to, dtype=dtype, copy=True))
         if copy.requires_grad:
             copy.register_hook(partial(self._copy, destination=origin))
@@ -219,7 +236,10 @@ class Placement(TorchFunctionMode):
         else:
             return func(*args, **kwargs)
         if bool(destination) != self.is_on_host(tensor):
-            return self._copy(tensor, destination, next(iter(dtypes), None))
+            # The first of these methods' flags is `non_blocking`.
+            flags = (arg for arg in args if isinstance(arg, bool))
+            non_blocking = kwargs.get("non_blocking", next(flags, False))
+            return self._copy(tensor, destination, next(iter(dtypes), None), non_blocking)
         moved = func(*args, **kwargs)
         # This line may turn out to mean the GPU, and would then fetch the tensor, so it must take the blame alone.
         if destination and other is None:
@@ -237,7 +257,11 @@ class Placement(TorchFunctionMode):
             if func in (torch.as_tensor, torch.asarray) and isinstance(args[0], Tensor):
                 return self._move(Tensor.to, args[:1], {key: kwargs.get(key) for key in ("device", "dtype")})
             destination = self._destination_for(kwargs.get("device"), _caller())
+            if func is torch.tensor and args and isinstance(args[0], Tensor):
+                self._note_copy(args[0], destination)
             return self._run_to(destination, partial(func, *args, **kwargs))
+        if func is Tensor.new_tensor:
+            return self._run_to(self._reasons_of(args[0]), partial(func, *args, **kwargs))
         return func(*args, **kwargs)
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Replay a case: run it on fake tensors, and keep its peak memory and the kernels that it would launch on CUDA.
 
-Fake tensors have shapes but no values, so a replay computes nothing, and needs no GPU.
+Fake tensors have shapes but no values, so a replay computes nothing, and needs no GPU. A model that reads values can be
+replayed on real tensors instead. A replay "by site" also counts the syncs, and notes the lines behind each cost.
 
 A `Kernel` is one launch on the GPU, given as its kind, its macs and the bytes that it reads and writes. A `MemoryUse`
 is a kind of memory, such as "weights", with a layer's name. A `Tally` sees every operator of a call, and keeps running
@@ -29,9 +30,12 @@ from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.estimating.model_state import ModelState, NoEstimate
 from framecost.bench.estimating.placement import FactoryWatcher, Placement, Transfer
+from framecost.bench.estimating.real_values import RealValues
+from framecost.bench.estimating.sites import Site, SiteFinder
+from framecost.bench.estimating.syncs import SyncCounter
 from framecost.bench.records.case import Case
 from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
-from framecost.bench.workload.build import Workload, build_shapes
+from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, MarkedTensors, loss_of, storages_in, tensors_in
 from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.stored_weights import bitsandbytes_layers, stored_parts
@@ -64,6 +68,14 @@ class _OptimiserStep(NamedTuple):
 _OPTIMISER_STEPS = {"sgd": _OptimiserStep(passes=8, kernels=3), "adamw": _OptimiserStep(passes=20, kernels=8)}
 
 
+class _Options(NamedTuple):
+    """How to replay: the most operators to run, whether to note syncs and sites, and whether to compute values."""
+
+    most_operators: float
+    by_site: bool
+    on_values: bool
+
+
 class ReplayTooLongError(Exception):
     """A replay was stopped, as it had run the most operators that it was allowed."""
 
@@ -83,6 +95,11 @@ class Replay:
     live_bytes: list[int] = field(default_factory=list)
     # How often each kernel is launched.
     kernels: Counter[Kernel] = field(default_factory=Counter)
+    # In a replay by site: the syncs and the kernels of each site. The uses in `peak` then have their sites too.
+    syncs: Counter[Site] = field(default_factory=Counter)
+    kernels_by_site: Counter[Site] = field(default_factory=Counter)
+    # If the replay had to run on real values, this describes the error that it met on shapes.
+    values_needed_at: str | None = None
     # The copies between the host and the GPU, and the bytes that operators write in the host's memory.
     transfers: list[Transfer] = field(default_factory=list)
     host_bytes: int = 0
@@ -117,7 +134,7 @@ class _KernelTally(Tally):
     # the operators that really run, so that default is switched off.
     counts_as_plain = False
 
-    def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool, placement: Placement) -> None:
+    def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool, placement: Placement, by_site: bool) -> None:
         super().__init__(module)
         # Scratch space is memory that an operator needs only while it runs. The default formula for it describes the
         # CPU, so it is replaced. cuDNN's scratch space goes into `workspace_bytes`, apart from the peak.
@@ -127,6 +144,16 @@ class _KernelTally(Tally):
         self._placement = placement
         # Kernels are counted here. When text is generated, this is pointed at `replay.token_kernels` after the prompt.
         self.kernels = replay.kernels
+        self._by_site = by_site
+        self._sites = SiteFinder(_replay_once, lambda: self.current_layer)
+        # In a replay by site, this is the site of the operator that has just run.
+        self._site: Site | None = None
+        self.kernels_by_site = replay.kernels_by_site
+        self.sync_counter = SyncCounter(replay.syncs, self._sites.site_of, placement.is_on_host)
+
+    def _current_use(self) -> MemoryUse:
+        use = super()._current_use()
+        return use if self._site is None else use._replace(site=self._site)
 
     def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
         """Run one operator, and note its memory and the kernel that it would launch. This is called for each one."""
@@ -136,6 +163,9 @@ class _KernelTally(Tally):
             raise ReplayTooLongError
         self.note_randomness(name, run)
         is_on_host = self._placement.place(name, arguments, result)
+        if self._by_site and not is_on_host:
+            self._site = self._sites.site_of(name)
+            self.sync_counter.note_operator(name, arguments)
         if not is_on_host:
             self.note_memory(name, arguments, run, result)
         self._replay.live_bytes.append(self.memory.live_bytes)
@@ -158,6 +188,8 @@ class _KernelTally(Tally):
             macs = 0
         kernel = kernel_of(name, arguments, result, macs, tf32=self._tf32)
         self.kernels[kernel] += 1
+        if self._site is not None:
+            self.kernels_by_site[self._site] += 1
         # Only convolutions have an argument named "groups".
         is_convolution = "groups" in arguments
         if is_convolution and "depthwise" not in kernel.kind:
@@ -193,6 +225,9 @@ def _replay_generation(module: VideoLanguage, call: Call, tokens: int, tally: _K
 
     tally.memory.forget_peak()
     tally.kernels = replay.token_kernels
+    # The syncs and the sites are those of the prompt alone.
+    tally.kernels_by_site = Counter()
+    tally.sync_counter.syncs = Counter()
     next(steps)
     last_step_peak = tally.memory.peak() + Counter({MemoryUse("activations"): cache_growth})
     replay.peak = max(prompt_peak, last_step_peak, key=Counter.total)
@@ -210,26 +245,40 @@ def _note_work_on_host(replay: Replay) -> None:
 
 
 def _replay_once(
-    call: Call, case: Case, rules: CudaRules, mode: ShapesOnly, state: ModelState, most_operators: float
+    call: Call, case: Case, rules: CudaRules, mode: ShapesOnly | RealValues, state: ModelState, options: _Options
 ) -> Replay:
-    """Replay the next call of a module that is ready to run on shapes. The peak includes what earlier calls kept."""
+    """Replay the next call of a module that is ready to run in `mode`. The peak includes what earlier calls kept."""
     module = call.module
     train = case.mode == "train"
-    replay = Replay(most_operators=most_operators)
+    replay = Replay(most_operators=options.most_operators)
     placement = state.placement
     placement.transfers = replay.transfers
     rules.recurrent_steps.clear()
-    make_tally = partial(_KernelTally, replay=replay, tf32=case.dtype == "tf32", placement=placement)
-    # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
-    faked = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
-    with mode, torch.set_grad_enabled(train), placement.applied(), tallying(module, make_tally) as tally:
+    make_tally = partial(
+        _KernelTally, replay=replay, tf32=case.dtype == "tf32", placement=placement, by_site=options.by_site
+    )
+    if isinstance(mode, RealValues):
+        next_call = call.on_copies()
+    else:
+        # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
+        next_call = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
+    with (
+        mode,
+        torch.set_grad_enabled(train),
+        placement.applied(),
+        tallying(module, make_tally) as tally,
+        tally.sync_counter.applied() if options.by_site else nullcontext(),
+    ):
+        if options.by_site:
+            placement.note_sync = tally.sync_counter.note
+            rules.device.note_sync = tally.sync_counter.note
         tally.memory.hold(state.hand_over_kept(), _STATE)
         if isinstance(module, VideoLanguage) and case.new_tokens:
             _replay_generation(module, call, case.new_tokens, tally, replay)
         elif train:
-            tally.backward(loss_of(faked()), module)
+            tally.backward(loss_of(next_call()), module)
         else:
-            faked()
+            next_call()
     # A replay of generation has set its own peak.
     if not replay.peak:
         replay.peak = tally.memory.peak(case.optimizer, updates_all_at_once=True)
@@ -264,23 +313,30 @@ def _replay_once(
     return replay
 
 
-def _replay_until_steady(
-    call: Call, case: Case, rules: CudaRules, placement: Placement, most_operators: float
-) -> Replay:
+def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Placement, options: _Options) -> Replay:
     """Replay calls until the model's state has its full size. Give the last call's kernels, and the highest peak."""
     module = call.module
     meta_weights = [tensor for tensor in tensors_of(module) if tensor.is_meta]
-    with restoring_state(module, restore_values=False), shapes_only(module, "cpu") as mode:
+    with (
+        restoring_state(module, restore_values=options.on_values),
+        nullcontext(RealValues()) if options.on_values else shapes_only(module, "cpu") as mode,
+    ):
         set_training(module, case.mode == "train")
         state = ModelState(call, placement, meta_weights)
-        replays = [_replay_once(call, case, rules, mode, state, most_operators)]
+        replay_next_call = partial(_replay_once, call, case, rules, mode, state, options)
+        replays = [replay_next_call()]
         # A video-language model returns its cache, and keeps none.
         may_keep_state = not isinstance(module, VideoLanguage)
         while may_keep_state and not placement.guessed_wrong and state.needs_another_call(replays[-1].operators):
-            replays.append(_replay_once(call, case, rules, mode, state, most_operators))
+            replays.append(replay_next_call())
+        last = replays[-1]
+        # A first call may also do work that leaves no new state, as when it moves a table to the GPU for good.
+        if options.by_site and may_keep_state and not placement.guessed_wrong and len(replays) == 1:
+            second = replay_next_call()
+            last = replace(last, kernels=second.kernels, syncs=second.syncs, kernels_by_site=second.kernels_by_site)
     highest = max(replays, key=lambda replay: replay.peak.total())
     return replace(
-        replays[-1],
+        last,
         peak=highest.peak,
         later_gradient_bytes=highest.later_gradient_bytes,
         operators=sum(replay.operators for replay in replays),
@@ -294,6 +350,8 @@ def replay_call(
     has_flash: bool = True,
     built_on_gpu: MarkedTensors | None = None,
     most_operators: float = math.inf,
+    by_site: bool = False,
+    on_values: bool = False,
 ) -> Replay:
     """Replay a call in the case's mode. Its peak leaves out the weights.
 
@@ -305,7 +363,7 @@ def replay_call(
         while True:
             placement = Placement(refuted, built_on_gpu)
             rules.device.is_on_host = placement.is_on_host
-            replay = _replay_until_steady(call, case, rules, placement, most_operators)
+            replay = _replay_until_steady(call, case, rules, placement, _Options(most_operators, by_site, on_values))
             if not placement.guessed_wrong:
                 break
     if placement.swaps_layers:
@@ -318,8 +376,15 @@ def on_the_cpu(case: Case) -> Case:
     return case.but(device="cpu", dtype="float32" if case.dtype == "tf32" else case.dtype, video=None, new_tokens=None)
 
 
-def replay_case(case: Case, *, has_flash: bool = True, most_operators: float = math.inf) -> Replay:
-    """Build the case without values, and replay it. Its peak includes the weights."""
+def replay_case(
+    case: Case,
+    *,
+    has_flash: bool = True,
+    most_operators: float = math.inf,
+    by_site: bool = False,
+    on_values: bool = False,
+) -> Replay:
+    """Build the case, without values unless `on_values`, and replay it. Its peak includes the weights."""
     device = CudaDevice(is_ampere_or_later=has_flash)
     factory = FactoryWatcher()
     with ExitStack() as stack:
@@ -329,10 +394,16 @@ def replay_case(case: Case, *, has_flash: bool = True, most_operators: float = m
             if is_users:
                 stack.enter_context(globals_recomputed())
             with factory if is_users else nullcontext():
-                workload = build_shapes(on_the_cpu(case))
+                workload = (build if on_values else build_shapes)(on_the_cpu(case))
         skip_copies(workload.module, leaves_out_copies(case))
         replay = replay_call(
-            workload.call(), case, has_flash=has_flash, built_on_gpu=factory.on_gpu, most_operators=most_operators
+            workload.call(),
+            case,
+            has_flash=has_flash,
+            built_on_gpu=factory.on_gpu,
+            most_operators=most_operators,
+            by_site=by_site,
+            on_values=on_values,
         )
     replay.flash_mattered |= device.capability_was_read
     replay.size_doubt = why_size_is_unknown(workload.module)

@@ -407,6 +407,18 @@ class GpuEstimate(Strict):
     # The parts of `memory_mb`, by the kind of tensor and by layer.
     memory_by_kind: dict[str, float] = {}
     memory_by_layer: dict[str, float] = {}
+    # The operators that launch work on the GPU, and the times that the host must wait for it. Each is also given by
+    # FILE:LINE, with the largest first.
+    kernels: int | None = None
+    syncs: int | None = None
+    kernels_by_line: dict[str, int] = {}
+    syncs_by_line: dict[str, int] = {}
+
+
+class Synced(Measurement):
+    """In a profile, the times that the host would wait for a GPU, by FILE:LINE."""
+
+    syncs_by_line: dict[str, int] | None = None
 
 
 class Estimated(Measurement):

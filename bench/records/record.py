@@ -22,6 +22,7 @@ from framecost.bench.records.measurements import (
     LaterCalls,
     Scored,
     Supplied,
+    Synced,
     VideoCost,
 )
 from framecost.bench.records.privacy import messages_with_quotations, without_private
@@ -125,6 +126,7 @@ class Published(Strict):
 class Record(
     Advised,
     Estimated,
+    Synced,
     TokenCosts,
     Sustained,
     Scored,
@@ -146,6 +148,7 @@ class Record(
 
         Advised       the slowest lines of code, and the fixes that made the model faster
         Estimated     estimates for GPUs that the case did not run on
+        Synced        the lines at which the host would wait for a GPU
         TokenCosts    a video-language model's cost for each token that it generates
         Sustained     `capacity`, which says how many live streams the machine can serve at once
         Scored        scores on synthetic experiments

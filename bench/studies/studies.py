@@ -19,6 +19,7 @@ from pathlib import Path
 
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
+from framecost.bench.estimating.gpu_work import find_syncs
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.language.generation import Generate
 from framecost.bench.planning.gpus import gpus_named
@@ -260,7 +261,8 @@ def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, t
     profiling = RunsAlone(
         "profile", "Profiling", job_for=lambda *_: partial(profile_case, effort=effort, trace=trace), output_file=trace
     )
-    stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes, latency_stage=profiling)]
+    syncs = Untimed("syncs", "Finding syncs", find_syncs, failure_note="Its syncs could not be counted.")
+    stages = [Count(), LATER_CALLS, syncs, profiling, Advise(effort, tries_fixes, latency_stage=profiling)]
     # `Plan.alone` gives the case no baseline.
     return Study(Plan.alone([case]), stages, run, limits, settings=f"{run.effort} {bool(trace)} {tries_fixes}")
 

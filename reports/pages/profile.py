@@ -25,6 +25,7 @@ from framecost.reports.sections import provenance
 from framecost.reports.sections.advice import METHOD as FIXES_METHOD
 from framecost.reports.sections.advice import advice_findings, advice_sections, advice_table, best_listing, lines_table
 from framecost.reports.sections.page import page
+from framecost.reports.sections.syncs import syncs_finding, syncs_table
 
 # The title for each kind of part.
 _KIND_TITLES = {
@@ -338,8 +339,10 @@ def profile_report(records: Sequence[Record]) -> Report:
     # `lines` has the time of each line of the model's code, and `advice` has the edits that made the call faster.
     if record.lines:
         method.append(FIXES_METHOD)
+    syncs = {} if record.syncs_by_line is None else record.syncs_by_line
     body = [
         *advice_sections(record),
+        *section("Syncs on a GPU", syncs_table("syncs", record, syncs)),
         Heading("By class of operator"),
         main,
         *_roofline(record, profile.ceilings, layers),
@@ -351,6 +354,8 @@ def profile_report(records: Sequence[Record]) -> Report:
         *provenance.closing_sections(records, method),
     ]
     findings = [*advice_findings(record), *_findings(record, profile, layers)]
+    if syncs:
+        findings.insert(len(advice_findings(record)), syncs_finding(record, syncs))
     if record.advice:
         screen = advice_table(record)
     elif record.lines:

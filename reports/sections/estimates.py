@@ -15,6 +15,7 @@ from framecost.reports.data.words import listed, sentences, texts_that_apply
 from framecost.reports.formats.document import Bullets, Columns, Folded, Heading, Report, Table, section, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.explanations import Method
+from framecost.reports.sections.syncs import syncs_finding, syncs_table
 
 # Only the first so many records get a table of what their peak memory is made of.
 _MOST_PEAK_TABLES = 40
@@ -109,6 +110,8 @@ def _csv_columns(rows: Sequence[_Row]) -> Columns[_Row]:
         "Estimated limit of frames": lambda row: row.estimate.limited_by["most_frames"] or "",
         "Estimated time, low (ms)": lambda row: _latency(row).end(0).in_full(),
         "Estimated time, high (ms)": lambda row: _latency(row).end(1).in_full(),
+        "Estimated syncs": lambda row: Figure(row.estimate.syncs).in_full(),
+        "Estimated kernels": lambda row: Figure(row.estimate.kernels).in_full(),
     }
     if any(row.estimate.token_ms for row in rows):
         columns["Estimated token, low (ms)"] = lambda row: _token_time(row).end(0).in_full()
@@ -130,6 +133,8 @@ def estimates_table(records: Sequence[Record]) -> Table:
         "Est. memory (GB)": lambda row: str(_gigabytes(row.estimate.memory_mb)),
         "Est. time (ms)": lambda row: str(_latency(row)),
         "Est. token (ms)": lambda row: str(_token_time(row)),
+        "Syncs": lambda row: exact(row.estimate.syncs),
+        "Kernels": lambda row: exact(row.estimate.kernels),
         "Largest batch": lambda row: _limit_cell(row.estimate, "largest_batch"),
         "Most frames": lambda row: _limit_cell(row.estimate, "most_frames"),
     }
@@ -139,14 +144,24 @@ def estimates_table(records: Sequence[Record]) -> Table:
         columns,
         _caption(rows),
         plain=name_columns | _csv_columns(rows),
-        spare=["Est. memory (GB)"],
+        spare=["Kernels", "Syncs", "Est. memory (GB)"],
         setting=provenance.setting([row.record for row in rows], "Estimated and not measured", with_hardware=False),
     )
     return table.without_empty_columns()
 
 
-def _has_estimate(record: Record) -> bool:
+def _has_memory(record: Record) -> bool:
     return any(estimate.memory_mb for estimate in record.estimates)
+
+
+def _has_estimate(record: Record) -> bool:
+    """Whether any figure is known. A model that needs values has only its syncs and its kernels."""
+    return _has_memory(record) or any(estimate.kernels is not None for estimate in record.estimates)
+
+
+def _syncs_by_line(record: Record) -> dict[str, int]:
+    """The syncs on the first GPU that has any. They differ between GPUs only if the model asks which it has."""
+    return next((estimate.syncs_by_line for estimate in record.estimates if estimate.syncs), {})
 
 
 def _peak_table(name: str, record: Record) -> Table:
@@ -164,13 +179,18 @@ def _peak_table(name: str, record: Record) -> Table:
 
 
 def estimate_tables(record: Record) -> list[Table]:
-    """One model's estimates and what its peak memory is made of, for the terminal."""
+    """One model's estimates, its syncs and what its peak memory is made of, for the terminal."""
     if not _has_estimate(record):
         return []
     table = estimates_table([record])
     without_model_column = table.with_columns(range(1, len(table.headers)))
-    peak = _peak_table("peak", record)
-    return [replace(without_model_column, caption=""), replace(peak, caption=f"{table.setting}.")]
+    tables = [without_model_column]
+    if syncs := _syncs_by_line(record):
+        tables.append(syncs_table("syncs", record, syncs))
+    if _has_memory(record):
+        tables.append(_peak_table("peak", record))
+    *others, last = tables
+    return [*(replace(other, caption="") for other in others), replace(last, caption=f"{table.setting}.")]
 
 
 def _gpu_with_largest_sizes(estimate: GpuEstimate, opening: str) -> str:
@@ -202,9 +222,9 @@ def _case_finding(record: Record) -> str:
     return finding
 
 
-def estimate_findings(records: Sequence[Record]) -> list[str]:
+def _fit_findings(records: Sequence[Record]) -> list[str]:
     """Say what fits where. Of several cases, only the user's first gets a finding of its own."""
-    estimated = [record for record in records if _has_estimate(record)]
+    estimated = [record for record in records if _has_memory(record)]
     if len(estimated) < 2:
         return [_case_finding(record) for record in estimated]
     findings = [_case_finding(record) for record in users_rows(estimated)[:1]]
@@ -221,6 +241,12 @@ def estimate_findings(records: Sequence[Record]) -> list[str]:
     return findings
 
 
+def estimate_findings(records: Sequence[Record]) -> list[str]:
+    """Say what fits where, and where the host waits for the GPU in the first case that has syncs."""
+    with_syncs = [record for record in [*users_rows(records), *records] if _syncs_by_line(record)]
+    return [*_fit_findings(records), *(syncs_finding(record, _syncs_by_line(record)) for record in with_syncs[:1])]
+
+
 def with_estimates(report: Report, records: Sequence[Record], *, may_lead: bool = True) -> Report:
     """Add any estimates to a report, as its first findings and its first section.
 
@@ -233,9 +259,15 @@ def with_estimates(report: Report, records: Sequence[Record], *, may_lead: bool 
     peaks = [
         _peak_table(f"peak-{number}", record)
         for number, record in enumerate(records[:_MOST_PEAK_TABLES], 1)
-        if _has_estimate(record)
+        if _has_memory(record)
     ]
-    blocks = section("Estimates for other GPUs", table, Method.ESTIMATES, Folded("What each peak is made of", peaks))
+    syncs = [
+        syncs_table(f"syncs-{number}", record, _syncs_by_line(record))
+        for number, record in enumerate(records[:_MOST_PEAK_TABLES], 1)
+        if _syncs_by_line(record)
+    ]
+    folded = [Folded("What each peak is made of", peaks)] if peaks else []
+    blocks = section("Estimates for other GPUs", table, Method.ESTIMATES, *syncs, *folded)
     # A document starts with its title and its findings. The next heading opens its first section.
     title, _, *rest = report.document
     first_section = next(index for index, block in enumerate(rest) if isinstance(block, Heading))

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from framecost.bench.counting.cases import counts_of
+from framecost.bench.counting.memory import MemoryUse
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP
 from framecost.bench.estimating.replay import replay_call, replay_case
@@ -50,7 +51,7 @@ def test_the_backward_passes_memory_belongs_to_the_layer_that_causes_it():
     wide = nn.Sequential(nn.Linear(WIDTH, 50 * WIDTH), nn.Tanh(), nn.Linear(50 * WIDTH, 1))
     replay = replayed(wide, (ROWS, WIDTH), mode="train")
     # The last layer's gradient for its input, and the one that tanh makes of it.
-    assert [replay.peak["backward pass", layer] // ACTIVATION for layer in "012"] == [0, 50, 50]
+    assert [replay.peak[MemoryUse("backward pass", layer)] // ACTIVATION for layer in "012"] == [0, 50, 50]
 
 
 def test_adamws_step_is_the_peak_of_a_small_batch():
