@@ -19,6 +19,7 @@ from statistics import median
 from typing import Any
 
 from framecost.bench.gate import growth, matching
+from framecost.bench.gate.gpu_comparison import compare_on_gpu, estimates_of, replay_on
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import PairedTimings, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
@@ -26,6 +27,7 @@ from framecost.bench.gate.search import SearchContext, find_commits
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.digests import stamp_of
+from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.sources import edited_during_run_error
 from framecost.bench.planning.suite import block_names
@@ -66,6 +68,7 @@ class Comparison:
         settings, self.folder = settings_files.read()
         self.settings = settings.without_labels(self.labels)
         require_complete(self.settings)
+        self.gpus = gpus_named(self.settings.gpu or ())
         assert self.settings.base is not None
         self.revision = self.settings.base
         self.commit = repository.commit(self.revision)
@@ -175,6 +178,7 @@ class Comparison:
         accepted = matching.accepted_names(matches, self._with_portable_paths(accept_patterns))
 
         machines = {device: self._machines(device) for device in {match.case.device for match in matches}}
+        self._replay_on_gpus(matches, progress)
         timings = {} if self.settings.exact_only else self._time(matches, progress)
         records = []
         for match in matches:
@@ -191,6 +195,9 @@ class Comparison:
                 base={},
                 base_versions=base_machine["versions"] if base_machine else {},
                 grown=self._grown_parts(match, paired),
+                gpus=[
+                    compare_on_gpu(base, now, self.settings.memory_threshold) for base, now in match.on_gpus.values()
+                ],
             )
             record = Record(**dict(match.case), machine=machine or base_machine, run=run)
             record = record.but(label=labels.get(match.case.model))
@@ -205,6 +212,14 @@ class Comparison:
             if stamp_of(file) != stamp:
                 raise edited_during_run_error(file)
         return self._with_commit_search(records, matches, progress) if self.settings.find_commit else records
+
+    def _replay_on_gpus(self, matches: Sequence[Match], progress: Callable[[str, float], None]) -> None:
+        """With `--gpu`, replay each case that both sides run under CUDA's rules, and note its figures in its match."""
+        for done, match in enumerate(matches):
+            if self.gpus and isinstance(match.base, Counts) and isinstance(match.now, Counts):
+                progress("Replaying for the GPU", done / len(matches))
+                base, now = on_both(self.sides, partial(replay_on, case=match.case, gpus=self.gpus))
+                match.on_gpus = dict(zip(self.gpus, zip(base, now, strict=True), strict=True))
 
     def _check_later_calls(self, match: Match) -> LaterCalls:
         """Check that the working tree's model still does its work after its first call."""
@@ -380,7 +395,7 @@ def with_verdict(
 ) -> Record:
     """Fill in a case's record: the working tree's figures, and under `gate` the comparison.
 
-    `gate` arrives with no results yet. Its `accepted` says only whether `--accept` names the case.
+    `gate` arrives with no results but those for GPUs. Its `accepted` says only whether `--accept` names the case.
     """
     now = match.now.outcome() if isinstance(match.now, CaseFailure) else match.now
     record = record.adding(now, Outcome(notes=_notes(match, same_python)))
@@ -388,7 +403,12 @@ def with_verdict(
     gate = gate.but(base=base_counts, increases=exact_increases(match), is_first=match.is_new_model)
     if paired and paired.time and paired.memory and not paired.failures:
         record, gate = _with_timings(record, gate, paired)
+    if match.on_gpus:
+        record = record.adding(estimates_of([on_gpu for _, on_gpu in match.on_gpus.values()]))
+        gate.increases += dict.fromkeys(quantity for comparison in gate.gpus for quantity in comparison.increases)
     verdict = _verdict_if_not_run(match) or _verdict(gate.increases, paired)
+    if any(comparison.doubt for comparison in gate.gpus) and verdict in ("unchanged", "faster"):
+        verdict = "inconclusive"
     # A time that is withheld cannot show that the case is as fast as before.
     if "latency" in record.doubts and verdict in ("unchanged", "faster"):
         verdict = "inconclusive"

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user
+from framecost.bench.gate import gpu_job
 from framecost.bench.gate.imports import SideImportHook
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.gpus import Gpu
 from framecost.bench.planning.plan import expand, first_request, later_text_values
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.planning.suite import Suite
@@ -110,6 +112,10 @@ def later_calls(fields: dict[str, Any]) -> dict[str, Any]:
 
 def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
     return count_case(Case(**fields)).by_module
+
+
+def replay_on_gpus(fields: dict[str, Any], data_sheets: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return gpu_job.replay_on_gpus(Case(**fields), [Gpu(**sheet) for sheet in data_sheets])
 
 
 def audit() -> dict[str, Any]:

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from framecost.bench.gate.gpu_comparison import OnGpu
 from framecost.bench.gate.renames import predecessors
 from framecost.bench.gate.side import Side, on_both
+from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts
 from framecost.bench.workers.terms import CaseFailure
@@ -52,6 +54,8 @@ class Match:
     may_replace: Sequence[str] = ()
     # The base's and the working tree's counts by layer. They are taken only if one of the case's counts rose.
     layers: Sequence[Any] = (None, None)
+    # The base's and the working tree's figures for each GPU that `--gpu` names, if both sides run the case.
+    on_gpus: Mapping[Gpu, Sequence[OnGpu]] = field(default_factory=dict)
 
     def is_new_setting(self) -> bool:
         """Whether the base has the model, but does not know or support one of the case's settings or options."""

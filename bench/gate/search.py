@@ -21,10 +21,12 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from framecost.bench.gate import growth
+from framecost.bench.gate.gpu_comparison import OnGpu, clear_changes, differences, grown_lines, replay_on
 from framecost.bench.gate.matching import Match, count_all
 from framecost.bench.gate.pairs import FIRST_LOOK_BATCHES, PairedTimings, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.side import Side, on_both
+from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.gate import (
     WORKING_TREE,
     Commit,
@@ -66,12 +68,23 @@ class SearchContext:
 
 
 class History:
-    """Compares one case between any two commits. `metrics` names the counts that rose."""
+    """Compares one case between any two commits. The search for counts follows those that rose in `gate`."""
 
-    def __init__(self, context: SearchContext, match: Match, metrics: Sequence[str]) -> None:
+    def __init__(self, context: SearchContext, match: Match, gate: Gate) -> None:
         self.context = context
         self.case = match.case
-        self.metrics = metrics
+        # EXACT_METRICS names the parameters, the macs and the bytes moved.
+        self.metrics = [name for name in gate.increases if name in EXACT_METRICS]
+        # Figures under CUDA's rules are exact too. They are followed on the first GPU on which any rose.
+        self.gpu: Gpu | None = None
+        self.gpu_metrics: list[str] = []
+        self.on_gpu: dict[str, OnGpu] = {}
+        for (gpu, (base, now)), comparison in zip(match.on_gpus.items(), gate.gpus, strict=True):
+            if comparison.increases:
+                self.gpu = gpu
+                self.gpu_metrics = comparison.increases
+                self.on_gpu = {context.base: base, WORKING_TREE: now}
+                break
         # The case's counts, in total and by layer, at each commit that has been counted. `match` holds those that the
         # gate has already taken, of the base and of the working tree (`now`).
         self.counts: dict[str, Any] = {context.base: match.base, WORKING_TREE: match.now}
@@ -125,7 +138,15 @@ class History:
             if old is not None and new is not None and new != old:
                 changes[name] = new - old
         grown = growth.counted_growths(self.layers[step.parent], self.layers[step.commit], list(changes))
+        if self.gpu:
+            before, after = (self.on_gpu[commit] for commit in ends)
+            gpu_changes = clear_changes(before, after, self._whole_gpu_rises())
+            changes |= gpu_changes
+            grown += grown_lines(before, after, [name for name, change in gpu_changes.items() if change > 0])
         return step.but(changes=changes, grown=grown)
+
+    def _whole_gpu_rises(self) -> dict[str, int]:
+        return differences(self.on_gpu[self.context.base], self.on_gpu[WORKING_TREE], self.gpu_metrics)
 
     def _with_finding(self, step: CommitChange, question: Question, confirms: bool) -> CommitChange:
         """Fill in a step with the change in time or memory."""
@@ -181,6 +202,11 @@ class History:
                 return str(error)
             if isinstance(counted, CaseFailure):
                 return counted.cause
+            if self.gpu:
+                (on_gpu,) = replay_on(side, self.case, [self.gpu])
+                if any(on_gpu.figure(name) is None for name in self.gpu_metrics):
+                    return on_gpu.doubt
+                self.on_gpu[commit] = on_gpu
             self.counts[commit] = counted
             self.layers[commit] = growth.count_layers(side, self.case) if self.metrics else None
             return None
@@ -397,9 +423,8 @@ class _Bisection:
 def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set[str]) -> CommitSearch:
     """Explain each of a gate's increases. Counts go first, since a commit that raised one is a suspect for the rest."""
     repository = context.repository
-    # `gate.increases` names what rose. EXACT_METRICS names the counts: parameters, macs and bytes moved.
-    history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
-    totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics else {}
+    history = History(context, match, gate)
+    totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics or history.gpu else {}
     # One measure of time and one of memory are enough to find the commits. The time is the first that rose of the
     # median call ("time"), the device time and the mean call. The memory is the peak memory if that rose, and otherwise
     # the resident peak.

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from framecost.bench.planning.gpus import names_a_file
 from framecost.bench.planning.reading import from_file, from_options, read_toml, settings_in, validated
 from framecost.bench.planning.suite import Amount, Several, Suite
 from framecost.errors import InputError
@@ -112,13 +113,18 @@ class SettingsFiles:
             # `settings_in` spells the table's keys as the fields are spelt, with _ for -.
             project = validated(Settings, settings_in(table, file), key_format)
         project_folder = file.parent if file else self.folder
+        if project.gpu:
+            # A GPU may be named by the file that holds its data sheet.
+            project.gpu = [
+                str(project_folder / expand_home(name)) if names_a_file(name) else name for name in project.gpu
+            ]
         # --temporal names the user's own modules, each of which is put into a backbone to make a model.
         flags_name_cases = bool(flags.models or flags.temporal or flags.suite)
         if flags_name_cases:
             # The project's frames, sizes and so on were chosen for its own models, so they do not apply to others.
             # Only its thresholds, limits and other settings of the gate are kept.
             case_fields = {*Suite.model_fields, "suite"}
-            kept = (project.model_fields_set - case_fields) | {"timeout", "max_memory"}
+            kept = (project.model_fields_set - case_fields) | {"timeout", "max_memory", "gpu"}
             project = Settings.model_construct(**{name: getattr(project, name) for name in kept})
         folder = self.folder if flags_name_cases else project_folder
         settings = project
@@ -140,7 +146,7 @@ class SettingsFiles:
 def require_complete(settings: Settings) -> None:
     """Refuse settings that lack a model or a base, or that contradict each other."""
     # The gate would ignore the keys that only a sweep applies, such as a cluster's, and `effort` too.
-    settings.refuse_keys_of_sweeps("gate", "effort")
+    settings.refuse_keys_of_sweeps("gate", "effort", apart_from=["gpu"])
     if not (settings.models or settings.temporal):
         raise InputError("Name a MODEL, give --suite, or list models under [tool.framecost.gate] in pyproject.toml.")
     if not settings.base:

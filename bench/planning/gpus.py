@@ -80,8 +80,12 @@ def _normalised(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
 
 
+def names_a_file(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
 def _gpus_for_name(name: str) -> list[Gpu]:
-    if name.lower().endswith(".toml"):
+    if names_a_file(name):
         return _read_data_sheets(expand_home(name))
     ours = _read_data_sheets(_OUR_DATA_SHEETS)
     wanted = _normalised(name)

@@ -5,6 +5,7 @@ A key here is the name of one of a suite's settings. A MODEL is a command's argu
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
@@ -275,10 +276,10 @@ class Suite(_WithAxes):
             if len(values) > 1 and (flag := name.replace("_", "-")) != "runtime":
                 raise InputError(f"--{flag} takes one value in this command. `framecost run` takes several.")
 
-    def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
+    def refuse_keys_of_sweeps(self, command: str, *more: str, apart_from: Sequence[str] = ()) -> None:
         """Refuse the keys that the command would silently ignore: those that only a sweep applies, and `more`."""
         self.refuse_fill("which only table, run and profile do")
-        keys = (*_FOR_SWEEPS, *more)
+        keys = [key for key in (*_FOR_SWEEPS, *more) if key not in apart_from]
         if unusable := [key.replace("_", "-") for key in keys if getattr(self, key) != Suite.model_fields[key].default]:
             raise InputError(
                 f"`framecost {command}` cannot apply {', '.join(unusable)}. Leave that out of its settings."

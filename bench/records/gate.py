@@ -11,6 +11,7 @@ from enum import StrEnum
 from typing import Literal
 
 from framecost.bench.records.case import Strict
+from framecost.bench.records.measurements import GpuEstimate
 
 # The costs that can rise: the counts, the median time of a call ("time"), the mean time of a call ("mean"), the device
 # time ("device"), the peak memory ("memory") and the resident peak ("resident").
@@ -20,6 +21,10 @@ Quantity = Literal["counts", "time", "mean", "device", "memory", "resident"]
 ConclusionKind = Literal["found", "crept", "elsewhere", "undecided"]
 # A search uses this in place of a commit's hash for the working tree.
 WORKING_TREE = "working tree"
+# What `--gpu` compares: the syncs, the kernels, the peak memory under CUDA's rules, and whether the case fits the GPU.
+GPU_METRICS = ("syncs", "kernels", "gpu_memory", "fits")
+# The kernels may rise by this much.
+KERNEL_THRESHOLD_PERCENT = 10
 # The `kind` of a run in which pytest's benchmarks were compared. That of `framecost gate` is "gate".
 GATE_UNDER_PYTEST = "gate pytest"
 
@@ -43,12 +48,25 @@ class Finding(Strict):
 
 
 class GrownPart(Strict):
-    """A layer or an operator whose cost grew from `base` to `now`. `quantity` is "ms" or a count's name."""
+    """A layer, an operator or a line whose cost grew from `base` to `now`. `quantity` is "ms" or a count's name."""
 
     part: str
     quantity: str
     base: float
     now: float
+
+
+class GpuComparison(Strict):
+    """A case's comparison for one GPU. The working tree's figures are in the record's `estimates`."""
+
+    base: GpuEstimate
+    # Those of GPU_METRICS that rose by more than is allowed, and the lines that caused that. Memory is in bytes there.
+    increases: list[str]
+    grown: list[GrownPart]
+    # The smallest rise in memory that counts, as a share of the base's.
+    memory_threshold: float
+    # Why some figures could not be compared.
+    doubt: str | None = None
 
 
 class CommitChange(Strict):
@@ -132,7 +150,7 @@ class Gate(Strict):
         "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
     ]
     # The names of the counts that rose, and any of "time", "mean", "device" and "memory". Here "memory" stands for
-    # the peak memory or the resident peak.
+    # the peak memory or the resident peak. With `--gpu`, any of GPU_METRICS may follow.
     increases: list[str]
     # Whether the user let this verdict pass, with `--accept`.
     accepted: bool
@@ -155,6 +173,8 @@ class Gate(Strict):
     # calls. Those releases stored it even when the finding in `time` came from another method.
     whole_calls: Finding | None = None
     grown: list[GrownPart] = []
+    # One for each GPU that `--gpu` names, in the order of the record's `estimates`.
+    gpus: list[GpuComparison] = []
     # Whether the model appears for the first time, so that the base lacks it. This is false if the base has the model
     # and fails to run it.
     is_first: bool = False

@@ -10,6 +10,8 @@ on:
 env:
   # Written here, because a pull request from a fork gets no repository variables.
   FRAMECOST_URL: ""
+  # The GPU that your model runs on. Its syncs, kernels and memory are compared too, though the runner has no GPU.
+  GPU: h100
 
 permissions:
   contents: read
@@ -66,7 +68,7 @@ jobs:
           ACCEPTED: ${{ contains(github.event.pull_request.labels.*.name, 'accept-slowdown') }}
         run: |
           if [ "$ACCEPTED" = true ]; then
-            framecost gate --base HEAD^ --accept '*'
+            framecost gate --base HEAD^ --gpu "$GPU" --accept '*'
           else
-            framecost gate --base HEAD^ --find-commit
+            framecost gate --base HEAD^ --gpu "$GPU" --find-commit
           fi

@@ -32,8 +32,10 @@ from framecost.reports.formats.document import (
     table_of,
 )
 from framecost.reports.sections import provenance
+from framecost.reports.sections.gate_gpus import gpu_doubts, gpu_sentences, gpus_section
 from framecost.reports.sections.gate_search import (
     COUNT_WORDS,
+    GPU_WORDS,
     commits_section,
     conclusion_lines,
     measured_change,
@@ -155,7 +157,9 @@ def _case_remarks(row: _Row) -> list[str]:
     has_slower_part = any(part.quantity == "ms" for part in gate.grown)
     if "time" in gate.increases and record.runtime == "torch" and not has_slower_part:
         notes.append("No single layer or operator stands out.")
-    if gate.verdict == "inconclusive" and "latency" not in record.doubts:
+    if gpu_doubts(gate):
+        notes += gpu_doubts(gate)
+    elif gate.verdict == "inconclusive" and "latency" not in record.doubts:
         notes.append(_why_inconclusive(gate))
     if record.uncounted:
         notes.append(f"Its macs leave out {', '.join(record.uncounted)}.")
@@ -180,7 +184,7 @@ def remarks(records: Sequence[Record]) -> list[str]:
 
 
 class _Growth(NamedTuple):
-    """A layer or an operator whose time or count grew."""
+    """A layer, an operator or a line whose time or count grew."""
 
     case_name: str
     # The commit at which it grew. It is empty if the growth is only known since the base.
@@ -203,7 +207,10 @@ def _growths(gate: Gate) -> list[_Growth]:
             for step in conclusion.steps:
                 at_commits += [_Growth(gate.name, short_hash(step.commit), grown) for grown in step.grown]
     traced_quantities = {growth.grown.quantity for growth in at_commits}
-    since_base = [_Growth(gate.name, "", grown) for grown in gate.grown if grown.quantity not in traced_quantities]
+    # Most GPUs have the same lines, so those of the first GPU with any stand for all.
+    lines = next((comparison.grown for comparison in gate.gpus if comparison.grown), [])
+    untraced = [grown for grown in (*gate.grown, *lines) if grown.quantity not in traced_quantities]
+    since_base = [_Growth(gate.name, "", grown) for grown in untraced]
     return [*at_commits, *since_base]
 
 
@@ -216,7 +223,7 @@ def _growth_section(gates: Sequence[Gate]) -> list[Block]:
         "Part": lambda growth: growth.grown.part,
         "Before": lambda growth: growth.write(growth.grown.base),
         "Growth": lambda growth: growth.write(growth.grown.now - growth.grown.base, signed=True),
-        "In": lambda growth: COUNT_WORDS.get(growth.grown.quantity, "ms"),
+        "In": lambda growth: (COUNT_WORDS | GPU_WORDS).get(growth.grown.quantity, "ms"),
     }
     has_operators = any(growth.grown.part.startswith("operator") for growth in growths)
     caption = "A layer's time includes its operators'." if has_operators else ""
@@ -282,6 +289,7 @@ def _case_bullet(row: _Row) -> str:
     text += "."
     if gate.grown:
         text += f" What grew most is {gate.grown[0].part}."
+    text = sentences(text, *gpu_sentences(record, gate))
     if record.error:
         text += f" {record.error}"
     return text
@@ -366,6 +374,7 @@ def summary(records: Sequence[Record]) -> list[Block]:
         _cases_table(rows),
         Bullets(search_details),
         Problems(remarks(records)),
+        *gpus_section(rows),
         *_growth_section(gates),
         *commits_section(gates),
         _method(rows),

@@ -11,8 +11,9 @@ from framecost.reports.data.figures import change, exact
 from framecost.reports.data.words import sentences
 from framecost.reports.formats.document import MISSING, Block, Table, section
 
-# What a sentence calls each exact count, and each quantity that a search can follow.
+# What a sentence calls each exact count, each figure for a GPU, and each quantity that a search can follow.
 COUNT_WORDS = {"params": "parameters", "macs": "macs", "bytes_moved": "bytes moved"}
+GPU_WORDS = {"syncs": "syncs", "kernels": "kernels", "gpu_memory": "bytes on the GPU"}
 _QUANTITY_WORDS = {
     "counts": "counts",
     "time": "time",
@@ -36,7 +37,13 @@ def measured_change(finding: Finding | None) -> str:
 
 def _count_changes(changes: Mapping[str, int]) -> str:
     """Write changes in exact counts, as in "+512 parameters, +4,096 macs"."""
-    return ", ".join(f"{exact(amount, signed=True)} {COUNT_WORDS[name]}" for name, amount in changes.items())
+    texts = []
+    for name, amount in changes.items():
+        if name == "fits":
+            texts.append("a fit on the GPU lost" if amount > 0 else "a fit on the GPU regained")
+        else:
+            texts.append(f"{exact(amount, signed=True)} {(COUNT_WORDS | GPU_WORDS)[name]}")
+    return ", ".join(texts)
 
 
 def _commit_name(commit: str, search: CommitSearch) -> str:

@@ -45,8 +45,12 @@ def gate(
         float | None, Option(metavar="SECONDS", help="For all the timing. [default: 120 for each case]")
     ] = None,
     exact_only: Annotated[
-        bool, Option("--exact-only", "--counts-only", help="Compare parameters, macs and bytes alone.")
+        bool, Option("--exact-only", "--counts-only", help="Compare counts alone, and time nothing.")
     ] = False,
+    gpu: Annotated[
+        list[str] | None,
+        Option(metavar="NAME,...", help="Also compare syncs, kernels and memory on GPUs that need not be here."),
+    ] = None,
     find_commit: Annotated[
         bool, Option("--find-commit", help="Name the commit since REF that made a case slower or larger.")
     ] = False,
@@ -78,6 +82,7 @@ def gate(
         "memory_threshold": memory_threshold,
         "max_time": max_time,
         "exact_only": exact_only,
+        "gpu": gpu,
         "on_inconclusive": on_inconclusive,
         "find_commit": find_commit,
     }
