@@ -19,6 +19,7 @@ models = ["other.py:build"]
 frames = [4, 8]
 accept = ["other.py:build", "*intended"]
 exact-only = true
+gpu = "h100"
 """
 CONFTEST = """
 import pytest, torch
@@ -48,8 +49,8 @@ class TestNet:
         benchmark_module(build(extra), clip)
 
 def test_patched(benchmark_module, clip, monkeypatch):
-    monkeypatch.setattr(torch.nn.Conv3d, "forward", lambda self, clip: clip)
-    benchmark_module(build(0), clip)
+    monkeypatch.setattr(torch.nn.Conv3d, "forward", lambda self, clip: clip * clip.max(){read_back})
+    benchmark_module(torch.nn.Conv3d(3, 4, 1), clip)
 
 def test_repaired(benchmark_module):
     benchmark_module(torch.nn.Embedding(2, 2), torch.tensor([{index}]))
@@ -65,19 +66,19 @@ def project(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
 
 
-def version(width, index, name):
+def version(width, index, name, read_back):
     return {
         "sub/pyproject.toml": SETTINGS,
         "sub/src/nets.py": NETS.format(width=width),
         "sub/tests/conftest.py": CONFTEST,
-        "sub/tests/test_a.py": TESTS.format(index=index, name=name),
+        "sub/tests/test_a.py": TESTS.format(index=index, name=name, read_back=read_back),
     }
 
 
 @pytest.mark.slow
 def test_each_test_is_compared_with_itself_at_the_base(tmp_path, monkeypatch):
-    commit(version(width=4, index="missing", name="old"))
-    write(version(width=5, index=1, name="new"))
+    commit(version(width=4, index="missing", name="old", read_back=""))
+    write(version(width=5, index=1, name="new", read_back=".item()"))
     # This finds the working tree's package, as an editable install would.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "sub/src"), prepend=os.pathsep)
     options = ["--benchmark-max-time=0.001", "--junitxml=junit.xml", f"--log={tmp_path / 'log'}"]
@@ -96,6 +97,10 @@ def test_each_test_is_compared_with_itself_at_the_base(tmp_path, monkeypatch):
     # Each output channel takes 3 macs at each of 2 x 4 x 4 positions, and none while the test's patch holds.
     macs = {name: (row["gate"]["base"].get("macs"), row["macs"]) for name, row in rows.items()}
     assert macs["test_wider[a=1, b]"] == (5 * 96, 6 * 96) and macs["test_patched"] == (0, 0)
+    (on_gpu,) = rows["test_patched"]["gate"]["gpus"]
+    assert [(line["part"], line["quantity"], line["now"]) for line in on_gpu["grown"]] == [
+        ("sub/tests/test_a.py:11", "syncs", 1)
+    ]
     cases = ElementTree.parse("junit.xml").iter("testcase")
     failures = {case.get("name"): failure.text for case in cases for failure in case.iter("failure")}
     assert failures.keys() == {"test_wider[a=1, b]", "test_repaired"}
