@@ -91,6 +91,8 @@ class Entry:
     # A library that builds it, and may not be installed.
     needs: str | None = None
     is_video_language: bool = False
+    # A network of a video generator. It reads a latent and no clip, and its frames and size are those of the video.
+    is_generator: bool = False
     # The axes that act on few models, and on this one.
     own_axes: tuple[str, ...] = ()
     # For a module that a test has built with its inputs: their device. Such a call is measured as the test made it.
@@ -187,6 +189,8 @@ class Entry:
                 f"Use `--frames {self.min_frames}` or more."
             )
         channels = settings.pop("channels", 3) if self._adapts_channels and "channels" not in self.options else 3
+        if channels != 3 and self.is_generator:
+            raise UnsupportedError(f"{self.name} reads the latent of an RGB video. Leave out --channels.")
         of_a_graph = {"layout": settings.pop("layout", None)} if self.is_graph else {}
         options = self.check_options({k: v for k, v in settings.items() if k not in SHARED_SETTINGS})
         arguments = {k: v for k, v in shared.items() if k in self.parameters} | options

@@ -77,7 +77,7 @@ def modern(name: str, **fields: Any) -> Callable[[Builder], Builder]:
 
 
 def published(name: str, publication: Publication, **fields: Any) -> Callable[[Builder], Builder]:
-    """Register a published architecture. It takes the arguments of `register`, and `Entry`'s `needs` and `protocol`."""
+    """Register a published architecture. It takes the arguments of `register`, and other fields of `Entry`."""
     return _registering(name, publication=publication, origin="zoo" if "needs" in fields else "ours", **fields)
 
 
@@ -161,9 +161,15 @@ def _instead_of(name: str) -> str:
     return f"{did_you_mean(name, entries())} {others}".strip()
 
 
+def _names_matching(pattern: str) -> list[str]:
+    """The names that a glob selects. Generators cost a thousand times more, so they match only if nothing else does."""
+    names = fnmatch.filter(entries(), pattern)
+    return [name for name in names if not lookup(name).is_generator] or names
+
+
 def select(patterns: Sequence[str]) -> list[Entry]:
     """The entries that names or globs match, each once, in the order asked."""
-    names = [name for pattern in patterns for name in fnmatch.filter(entries(), pattern) or [pattern]]
+    names = [name for pattern in patterns for name in _names_matching(pattern) or [pattern]]
     return [lookup(name) for name in dict.fromkeys(names)]
 
 

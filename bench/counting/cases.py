@@ -255,6 +255,7 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
         doubts={"estimates": size_doubt} if size_doubt else {},
         built_on_meta=is_on_meta(workload.module) if is_built_by_user(case) else None,
         own_inputs=_input_shapes(workload.plain) if workload.own_inputs else None,
+        latent=_input_shapes(workload.plain)[0] if lookup(case.model).is_generator else None,
     )
 
 

@@ -26,7 +26,7 @@ from framecost.bench.records.case import Case, Strict
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime, needs_quantising
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.workload.build import build
+from framecost.bench.workload.build import build, require_reads_clips
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.export import other_clip
 from framecost.bench.workload.footage import Footage
@@ -110,6 +110,7 @@ class _Classifier:
 
     def __init__(self, case: Case, exports: Path) -> None:
         self.case = case
+        require_reads_clips(case)
         # `ready` is the built workload together with what is needed to run it on its runtime.
         self.ready = ReadyWorkload.built(case)
         self.workload = self.ready.workload

@@ -23,7 +23,7 @@ from framecost.bench.runs.stages import Untimed
 from framecost.bench.runs.study import Study
 from framecost.bench.studies.studies import table_stages
 from framecost.bench.workers.terms import Limits
-from framecost.bench.workload.build import Workload, build
+from framecost.bench.workload.build import Workload, build, require_reads_clips
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError, UnsupportedError
 
@@ -72,6 +72,7 @@ def _output_features(workload: Workload, clips: Tensor, case: Case) -> Tensor:
 @torch.no_grad()
 def score_network(case: Case, seed: int) -> Scored:
     """Score how well a readout on the network's outputs tells clips from their reversals."""
+    require_reads_clips(case)
     workload = build(case.but(device="cpu"))
     if workload.own_inputs and not workload.own_inputs.clip_shape():
         raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be shown the task.")

@@ -26,6 +26,7 @@ _LIBRARIES = (
     "torchvision",
     "timm",
     "transformers",
+    "diffusers",
     "onnxruntime",
     "openvino",
 )

@@ -40,7 +40,14 @@ from framecost.bench.probing.taps import Tap
 from framecost.bench.probing.time_layer import tap_last_time_axis
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
-from framecost.bench.workload.build import Workload, build, build_shapes, build_uninitialised, is_all_ours
+from framecost.bench.workload.build import (
+    Workload,
+    build,
+    build_shapes,
+    build_uninitialised,
+    is_all_ours,
+    require_reads_clips,
+)
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
 from framecost.models.registry import lookup
@@ -66,6 +73,7 @@ def _on_the_cpu(case: Case) -> Case:
             "A video-language model's processor rounds the frames to bytes, which hides the changes that a probe "
             "looks for. Probe its vision encoder, from a factory."
         )
+    require_reads_clips(case)
     case = case.but(batch=1, device="cpu", dtype="float32", runtime="torch", optimize="none", mode="inference")
     return case.but(fps=None, video=None, flow=None, weights=None)
 

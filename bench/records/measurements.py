@@ -76,6 +76,8 @@ class Counts(PromptCounts):
     estimated_memory_mb: float | None = None
     # The shapes of the inputs, if the model's factory supplied them.
     own_inputs: list[list[int]] | None = None
+    # The shape of the latent, if the model is a network of a video generator.
+    latent: list[int] | None = None
     # The counts of each layer and of each operator, if `count --by` asked for them.
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None

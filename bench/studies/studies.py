@@ -120,7 +120,8 @@ _NOT_PROBED_NOTE = "It could not be probed."
 
 
 def _can_be_probed(case: Case) -> bool:
-    return not (lookup(case.model).is_video_language or lookup(case.model).is_graph)
+    entry = lookup(case.model)
+    return not (entry.is_video_language or entry.is_graph or entry.is_generator)
 
 
 _CHECK_CLAIMS = Untimed(

@@ -27,6 +27,7 @@ from framecost.bench.video.contact_sheet import contact_sheet
 from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
 from framecost.bench.workers.terms import Limits
+from framecost.bench.workload.build import require_reads_clips
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.variations import Variations
@@ -53,6 +54,7 @@ class _VideoRunner:
     """A warm model in a worker, with a clock around each step from a file to its answers."""
 
     def __init__(self, case: Case, exports: Path) -> None:
+        require_reads_clips(case)
         # `ready` is the workload together with what it needs to be timed, such as its device.
         self.ready = ReadyWorkload.built(case)
         self.case = case

@@ -46,6 +46,7 @@ from framecost.models.outside.hub import saved_model
 from framecost.models.outside.inserted import inserted_in
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
+from framecost.models.parts.latent import LatentNetwork
 from framecost.models.registry import is_outside, lookup
 from framecost.models.tuning.packed import packed_bytes
 from framecost.models.weights import load_weights
@@ -229,6 +230,8 @@ def _assemble(case: Case, device: str, *, real_pixels: bool) -> Workload:
     """Build the workload on `device`. Without `real_pixels`, the clip need only have the right shape."""
     if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
         raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
+    if lookup(case.model).is_generator:
+        _require_generator_runs(case, device)
     module, own_inputs = create(case)
     built_on = lookup(case.model).built_on
     if built_on is not None:
@@ -247,6 +250,8 @@ def _assemble(case: Case, device: str, *, real_pixels: bool) -> Workload:
         device = "meta"
     if isinstance(module, VideoLanguage):
         workload = _language_workload(case, module, device, real_pixels=real_pixels)
+    elif isinstance(module, LatentNetwork):
+        workload = _latent_workload(case, module, device)
     else:
         workload = _clip_workload(case, module, own_inputs, device, real_pixels=real_pixels)
     if case.is_autocast():
@@ -292,6 +297,35 @@ def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_p
             "tokens. Lower --new-tokens or --frames."
         )
     return Workload(call, _stated_layout(case), own_inputs=None)
+
+
+def require_reads_clips(case: Case) -> None:
+    """Refuse a generator, for a job that feeds the model clips."""
+    if lookup(case.model).is_generator:
+        raise UnsupportedError(
+            f"{case.model} is a part of a video generator, and cannot be fed frames. "
+            "Count, time or profile it, with no --video and no `--mode stream`."
+        )
+
+
+def _require_generator_runs(case: Case, device: str) -> None:
+    """Refuse a case that a generator cannot run, before its gigabytes of weights are built."""
+    if case.video or not case.takes_whole_clips():
+        require_reads_clips(case)
+    entry = lookup(case.model)
+    default = case.but(frames=entry.frames, size=entry.size, frame_width=entry.frame_width, batch=1)
+    if device == "cpu" and math.prod(case.but(batch=1).clip_shape()) >= math.prod(default.clip_shape()):
+        raise UnsupportedError(
+            f"{case.model} is too large to run on a CPU at its paper's video or a larger one. Lower --frames or "
+            f"--size, as in `--frames 5 --size 64`, or estimate it with `framecost count {case.model} --gpu h100`."
+        )
+
+
+def _latent_workload(case: Case, module: LatentNetwork, device: str) -> Workload:
+    dtype = getattr(torch, case.tensor_type())
+    cast_unquantised(module.to(device), dtype)
+    call = Call(module, module.inputs(case.batch), {})
+    return Workload(_to_device(call, device, dtype), _stated_layout(case), own_inputs=None)
 
 
 def _clip_workload(

@@ -31,6 +31,7 @@ from framecost.bench.workload.clips import drifting_texture
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.modes import Stream, set_training
 from framecost.models.outside.onnx_file import OnnxFile, remove_notes
+from framecost.models.parts.latent import LatentNetwork
 
 # A stream's export is checked on this many steps of each clip.
 _STREAM_STEPS = 6
@@ -91,9 +92,9 @@ def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
             yield step
             state = _state_after(step)
         return
-    if workload.own_inputs and not workload.own_inputs.clip_shape():
-        # The user's factory supplied the inputs, and they hold no clip to replace. They get noise instead, from a seed
-        # that differs from clip to clip.
+    if isinstance(workload.module, LatentNetwork) or (workload.own_inputs and not workload.own_inputs.clip_shape()):
+        # A generator's inputs, like those of some factories, hold no clip to replace. They get noise instead, from a
+        # seed that differs from clip to clip.
         call = with_noise(workload.plain, seed=int(clip.abs().sum()))
     else:
         # This is the workload's call with `clip` in place of its own.

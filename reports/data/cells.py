@@ -222,7 +222,9 @@ def per_view(record: Record) -> str:
 
 
 def per_video(record: Record) -> str:
-    """GMACs for all the views of one video."""
+    """GMACs for all the views of one video. They are unknown for a generator, whose steps depend on its sampler."""
+    if record.latent:
+        return MISSING
     return str(MACS.figure(record).times(views_per_video(record) / record.batch))
 
 

@@ -36,9 +36,9 @@ FAMILIES = {
     "optical flow": ("wine", "two-stream|flow"),
     "temporal shift": ("pink", "shift|tsm"),
     "recurrence": ("green", "lstm|gru|lrcn|state-space|mamba"),
-    "attention": ("vermilion", "attention|former|vit|swin|videomae|jepa|non-local|token"),
+    "attention": ("vermilion", "attention|former|vit|swin|videomae|jepa|non-local|token|wan-1|cogvideo"),
     "fusion": ("orange", "fusion|karpathy"),
-    "3D convolution": ("blue", "3d|2plus1d|slowfast"),
+    "3D convolution": ("blue", "3d|2plus1d|slowfast|wan-vae"),
     "1D convolution": ("sky", "1d|adapter"),
     "pooling": ("grey", "pool|tsn"),
 }

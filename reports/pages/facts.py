@@ -39,6 +39,10 @@ def _input_text(record: Record) -> str:
         shapes = record.own_inputs
         details = ["the model's own"]
         verb = "read"
+    elif record.latent:
+        shapes = [record.latent]
+        details = ["the latent of a {} x {} x {} video".format(record.frames, *record.sides())]
+        verb = "read"
     else:
         shapes = [list(record.clip_shape())]
         details = ["B x C x T x H x W"]

@@ -121,8 +121,10 @@ def classes(records: Sequence[Record]) -> str:
     class_counts = distinct(record.classes for record in records if record.classes)
     if not class_counts:
         return ""
+    # A generator, which reads a latent, has no classes.
+    classifiers = [record for record in records if record.latent is None]
     # A factory that takes no `classes` argument decides that number itself.
-    with_own_classes = distinct((model_name(record) for record in records if record.classes is None), ", ")
+    with_own_classes = distinct((model_name(record) for record in classifiers if record.classes is None), ", ")
     if with_own_classes:
         return f"{class_counts} classes (or for {with_own_classes} its own)"
     return f"{class_counts} classes"

@@ -65,7 +65,8 @@ def test_counts_at_the_papers_input(name):
 
 
 def test_every_published_entry_has_a_reference():
-    assert {name for name, entry in entries().items() if entry.publication} == {n for n in REFERENCE if ":" not in n}
+    classifiers = {name for name, entry in entries().items() if entry.publication and not entry.is_generator}
+    assert classifiers == {name for name in REFERENCE if ":" not in name}
 
 
 def test_other_inputs():

@@ -1,5 +1,6 @@
 """The commands `framecost list`, `count` and `probe`, which time nothing. Without --out they write nothing."""
 
+import fnmatch
 import shutil
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -32,12 +33,13 @@ def entries_matching(pattern: str) -> list["Entry"]:
     """Return the registered entries whose names contain `pattern`, or else those that match it as a glob."""
     from framecost.models.registry import entries, select
 
-    return select([name for name in entries() if pattern in name] or [pattern])
+    names = [name for name in entries() if pattern in name] or fnmatch.filter(entries(), pattern)
+    return select(names or [pattern])
 
 
 def entry_as_json(entry: "Entry") -> dict[str, Any]:
     """Return what `framecost list --json` prints for an entry."""
-    shown = ("summary", "baseline", "backbone", "frames", "size", "classes", "options")
+    shown = ("summary", "baseline", "backbone", "frames", "size", "frame_width", "classes", "options")
     return {"model": entry.name, **{name: getattr(entry, name) for name in shown}}
 
 
@@ -56,7 +58,7 @@ def list_models(
     rows = [
         [
             entry.name,
-            f"{entry.frames} × {entry.size}²",
+            f"{entry.frames} × {entry.size}" + (f" × {entry.frame_width}" if entry.frame_width else "²"),
             exact(entry.baseline),
             settings(({"backbone": entry.backbone} if entry.backbone else {}) | entry.options),
             entry.summary + (" Reconstructed from the paper." if entry.reconstructed else ""),
