@@ -156,7 +156,7 @@ class CudaDevice:
 
     def _cuda_functions(self) -> dict[str, Callable[..., Any]]:
         """Map names in `torch.cuda` to their replacements. Any other function there fails without a real GPU."""
-        stand_ins = {
+        stand_ins: dict[str, Callable[..., Any]] = {
             "is_available": _returning(True),
             "device_count": _returning(1),
             "current_device": _returning(0),

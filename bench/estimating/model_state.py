@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from framecost.bench.counting.formulas import bytes_written
-from framecost.bench.estimating.placement import Placement
+from framecost.bench.estimating.placement import MADE_ON_GPU, Placement
 from framecost.bench.workload.call import Call, storages_in
 from framecost.bench.workload.holdings import stored_tensors_of
 from framecost.bench.workload.reachable import reachable_values
@@ -70,7 +70,7 @@ class ModelState:
         # numbers the storages of the state that the factory built, and each number is the reason for one such guess.
         self._built = {storage: number for number, storage in enumerate(tensors)}
         for storage, number in self._built.items():
-            if not placement.built_on_gpu.contains_any(tensors[storage]):
+            if not any(marked.contains_any(tensors[storage]) for marked in (placement.built_on_gpu, MADE_ON_GPU)):
                 placement.assume_on_host(tensors[storage], frozenset([number]))
         self._snapshots = [_Snapshot(self._size_of(tensors), numbers)]
         # The part of the factory's state that the model still holds.

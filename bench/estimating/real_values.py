@@ -104,7 +104,7 @@ def with_true_values(stand_in: Callable[..., Any], true_function: Callable[..., 
         results = stand_in(*args)
         if not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(results)):
             with (
-                _disable_current_modes(),  # type: ignore[no-untyped-call]
+                _disable_current_modes(),
                 torch._C.DisableTorchFunction(),
                 torch.no_grad(),
                 torch.autocast("cpu", enabled=False),

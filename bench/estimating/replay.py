@@ -29,7 +29,7 @@ from framecost.bench.estimating.cuda_globals import globals_recomputed
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.estimating.model_state import ModelState, NoEstimate
-from framecost.bench.estimating.placement import FactoryWatcher, Placement, Transfer
+from framecost.bench.estimating.placement import MADE_ON_GPU, FactoryWatcher, Placement, Transfer
 from framecost.bench.estimating.real_values import RealValues
 from framecost.bench.estimating.sites import Site, SiteFinder
 from framecost.bench.estimating.syncs import SyncCounter
@@ -166,6 +166,7 @@ class _KernelTally(Tally):
         if self._by_site and not is_on_host:
             self._site = self._sites.site_of(name)
             self.sync_counter.note_operator(name, arguments)
+            MADE_ON_GPU.add(result)
         if not is_on_host:
             self.note_memory(name, arguments, run, result)
         self._replay.live_bytes.append(self.memory.live_bytes)

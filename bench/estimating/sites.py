@@ -59,7 +59,7 @@ class SiteFinder:
         node = torch._C._current_autograd_node()
         if node is None:
             # Autograd makes an operator's node just before the operator runs.
-            newest_node = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+            newest_node = torch.autograd._get_sequence_nr() - 1
             self._site_of_node.setdefault(newest_node, site)
         elif not lines:
             return self._site_of_node.get(node._sequence_nr(), site)._replace(operator=site.operator)

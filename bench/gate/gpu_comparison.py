@@ -36,7 +36,8 @@ class OnGpu:
 
     @classmethod
     def from_reply(cls, reply: dict[str, Any]) -> Self:
-        return cls(**reply | {"estimate": GpuEstimate(**reply["estimate"])})
+        fields: dict[str, Any] = reply | {"estimate": GpuEstimate(**reply["estimate"])}
+        return cls(**fields)
 
     def figure(self, quantity: str) -> int | None:
         """One of GPU_METRICS as a whole number that is better if lower. So "fits" is 1 if the case does not fit."""

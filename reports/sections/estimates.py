@@ -78,20 +78,22 @@ def _limit_cell(estimate: GpuEstimate, name: LimitName) -> str:
 
 def _caption(rows: Sequence[_Row]) -> str:
     records = [row.record for row in rows]
+    has_memory = any(map(_has_memory, records))
     has_float32 = any(record.dtype == "float32" for record in records)
     is_launch_bound = any(row.estimate.waits_for_launches and row.estimate.fits for row in rows)
     has_limits = any(any(row.estimate.limited_by.values()) for row in rows)
     notes = {
-        "Memory is torch's peak, and a fit also allows for CUDA's own needs.": True,
-        "The largest batch is at the given frames, and the most frames at the given batch.": True,
+        "Memory is torch's peak, and a fit also allows for CUDA's own needs.": has_memory,
+        "The largest batch is at the given frames, and the most frames at the given batch.": has_memory,
         "Brackets name what limits each: the GPU's memory, the model's context, or the model itself.": has_limits,
-        "Nothing multiplies in TF32, which torch allows by default for convolutions.": has_float32,
+        "Nothing multiplies in TF32, which torch allows by default for convolutions.": has_float32 and has_memory,
         "Optical flow is left out.": any("two-stream" in record.model for record in records),
         "Time is to the first token.": any(record.tokens for record in records),
         "Some times are those of launching kernels, which a larger batch would share.": is_launch_bound,
     }
     conditions = provenance.conditions(records, with_hardware=False)
-    return sentences(f"Estimated from shapes, not measured, at {conditions}.", *texts_that_apply(notes))
+    source = "Estimated from shapes" if has_memory else "Counted by running it under CUDA's rules"
+    return sentences(f"{source}, not measured, at {conditions}.", *texts_that_apply(notes))
 
 
 def _csv_columns(rows: Sequence[_Row]) -> Columns[_Row]:

@@ -1,5 +1,6 @@
 """Syncs and kernels. The expected syncs are from torch's CUDA sources and its own tests of set_sync_debug_mode."""
 
+import importlib.util
 import inspect
 import warnings
 from collections import deque
@@ -7,7 +8,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from helpers import Apply, case_of
+from helpers import Apply, case_of, write
 from torch import nn
 from torch.nn import functional as F
 
@@ -134,6 +135,24 @@ def test_a_table_that_is_moved_once_is_no_sync_and_one_that_is_moved_each_time_i
 
     replay = replayed(Tables(), torch.ones(4), on_values=False)
     assert lines_in(by_line(replay.syncs)) == {line_of(Tables.forward, 2): 1}
+
+
+def test_positions_in_a_global_stay_on_the_gpu_when_the_model_is_run_after_failing_on_shapes(own_case, tmp_path):
+    source = """
+import torch
+CACHE = {}
+class Net(torch.nn.Module):
+    def forward(self, x):
+        if not CACHE:
+            CACHE["order"] = torch.tensor([1, 0], device=x.device)
+        return x[:, CACHE["order"]].sum().item()
+"""
+    write({tmp_path / "cached.py": source})
+    spec = importlib.util.spec_from_file_location("cached", tmp_path / "cached.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    replay = replay_by_site(own_case(lambda: module.Net()))
+    assert [site.operator for site in replay.syncs.elements()] == ["item"]
 
 
 def test_the_backward_pass_counts_at_the_lines_of_the_forward_pass():
