@@ -78,6 +78,8 @@ class Entry:
     case_describes_inputs: bool = True
     # The network around any code of the user's is ours or a zoo's, so its first layer can be changed.
     has_our_backbone: bool = False
+    # For a user's temporal block: whether its constructor has an argument for the number of frames.
+    block_takes_frames: bool = False
     origin: Literal["ours", "zoo", "user"] = "ours"
     layout: str | None = None
     # For the user's model: the layout that was asked for, or else any unusual one that it was found to need.

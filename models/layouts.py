@@ -39,8 +39,12 @@ FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
 FOLDED = "folded"
 # A ViT's (B*T, 1 + N, D) tokens, with each frame's class token first.
 TOKENS = "tokens"
+# The same tokens as (1 + N, B*T, D), which is CLIP's order.
+TOKENS_FIRST = "tokens-first"
+# In the last, B and T are axes of their own: (B, T, 1 + N, D).
+TOKEN_LAYOUTS = (TOKENS, TOKENS_FIRST, "BTND")
 # The last two are for a block on pooled features, which have no H and W.
-LAYOUTS = (*FIVE_AXES, FOLDED, TOKENS, "BTC", "BCT")
+LAYOUTS = (*FIVE_AXES, FOLDED, *TOKEN_LAYOUTS, "BTC", "BCT")
 # An axis that is any longer holds something other than colours.
 MOST_COLOURS = 4
 
@@ -57,8 +61,8 @@ def _all_axes(layout: str) -> str:
 
 
 def _require_fit(clip_shape: Sequence[int], layout: str) -> None:
-    if layout == TOKENS:
-        raise UnsupportedError("`--layout tokens` is for a block in a ViT. Give --temporal with `--insert blocks`.")
+    if layout in TOKEN_LAYOUTS:
+        raise UnsupportedError(f"`--layout {layout}` is for a block in a ViT. Give --temporal with `--insert blocks`.")
     if len(layout) == 3 and tuple(clip_shape[3:]) != (1, 1):
         raise UnsupportedError(
             f"`--layout {layout}` has no height and width. Only a block with `--insert features` takes it."

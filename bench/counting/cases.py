@@ -26,15 +26,15 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.language import StageCost
 from framecost.bench.records.measurements import Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, is_all_ours, seed_all
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels, is_on_meta
+from framecost.bench.workload.layout_copies import leaves_out_copies, skip_copies
 from framecost.bench.workload.reachable import digest_objects, other_array_bytes
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
-from framecost.models.layouts import FIVE_AXES, FOLDED, TOKENS
+from framecost.models.layouts import FIVE_AXES, FOLDED, TOKEN_LAYOUTS
 from framecost.models.modes import Stream, steps_with_state
 from framecost.models.outside.quantised_config import why_size_is_unknown
 from framecost.models.outside.video_language import VideoLanguage
@@ -80,7 +80,8 @@ def _flags_to_try(case: Case) -> list[dict[str, Any]]:
         # The user's block sits in a backbone of ours. It may be meant for tokens or pooled features, and not for
         # feature maps. In the layouts of such features, B is the batch, C the channels and T the frames.
         on_features = [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
-        return [*layouts, {"insert": "blocks", "layout": TOKENS}, *on_features]
+        on_tokens = [{"insert": "blocks", "layout": layout} for layout in TOKEN_LAYOUTS]
+        return [*layouts, *on_tokens, *on_features]
     shapes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in _USUAL_FRAMES]
     # The first shape is the case's own, which was rejected. The next two change only its frames, and the three after
     # those have the commonest size, 224.

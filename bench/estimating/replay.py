@@ -34,10 +34,10 @@ from framecost.bench.estimating.real_values import RealValues
 from framecost.bench.estimating.sites import Site, SiteFinder
 from framecost.bench.estimating.syncs import SyncCounter
 from framecost.bench.records.case import Case
-from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, MarkedTensors, loss_of, storages_in, tensors_in
 from framecost.bench.workload.holdings import restoring_state, tensors_of
+from framecost.bench.workload.layout_copies import leaves_out_copies, skip_copies
 from framecost.bench.workload.stored_weights import bitsandbytes_layers, stored_parts
 from framecost.models.modes import set_training
 from framecost.models.outside.quantised_config import why_size_is_unknown

@@ -26,7 +26,9 @@ _REMEDIES = {
         "It names a device of its own. Create tensors on the input's device, and load files with map_location='cpu'."
     ),
     "modified by an inplace operation": "It overwrites a tensor that training needs. Write y = y + z for y += z.",
-    r"forward\(\) missing": "Return its inputs from the factory, as in (module, args).",
+    r"forward\(\) missing": (
+        "Return a model's inputs from its factory, as in (module, args). Give a block's further arguments defaults."
+    ),
     "to have the same dtype|(Input|weight) type .* should be the same|expected scalar type": (
         "It mixes types of numbers. Give new tensors the input's dtype, or change --dtype."
     ),

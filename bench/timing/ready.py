@@ -30,11 +30,11 @@ from framecost.bench.timing.later_calls import check_own_module, require_equal_w
 from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.timing.stopwatch import WARM_UP_S, Sampler, wait_for_threads_to_sleep
 from framecost.bench.workers.collector import thaw_plain_objects
-from framecost.bench.workload.block_layouts import copies_alone, leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.inputs import OwnInputs
+from framecost.bench.workload.layout_copies import copies_alone, leaves_out_copies, skip_copies
 from framecost.bench.workload.reachable import other_array_bytes
 from framecost.bench.workload.variations import FreshCall
 from framecost.errors import InputError, UnsupportedError

@@ -1,7 +1,8 @@
-"""Find the layout that a user's temporal block takes, and keep the copies into that layout out of the block's cost.
+"""Try a user's temporal block on random clips, to find its layout and what else it needs in order to run as meant.
 
 A layout is an order of axes. B is the batch, C the channels, T the frames, H the height and W the width. FOLDED
-is (B*T, C, H, W). TOKENS is a ViT's (B*T, 1 + N, width), with each frame's class token first.
+is (B*T, C, H, W). TOKENS is a ViT's (B*T, 1 + N, width), with each frame's class token first. TOKENS_FIRST has the
+first two of those axes swapped, and BTND has B and T apart.
 
 A temporal block is a layer that mixes frames, and the backbone is the image network into which it is put. An `Inserted`
 wraps the `block` there. It copies the backbone's tensor into its `layout`, runs the block, and copies the result back.
@@ -9,25 +10,28 @@ Its `frame_shape` is the shape of one frame of that tensor. `inserted_in` lists 
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
 from framecost.bench.records.case import Case
-from framecost.bench.workload.call import Call
 from framecost.bench.workload.holdings import uncompiled
-from framecost.models.layouts import FOLDED, TOKENS
+from framecost.errors import UnsupportedError
+from framecost.models.layouts import FOLDED, TOKEN_LAYOUTS, TOKENS, TOKENS_FIRST
 from framecost.models.outside.inserted import Inserted, inserted_in
+from framecost.models.registry import lookup
 
 # The layouts to try, by the number of axes in one frame of the backbone's tensor: features, tokens and maps.
 _CANDIDATES = {
     1: ("BCTHW", "BTC", "BCT", FOLDED, "BTCHW", "BTHWC"),
-    2: ("BCTHW", TOKENS, FOLDED, "BTCHW", "BTHWC"),
+    2: ("BCTHW", TOKENS, FOLDED, "BTCHW", "BTHWC", TOKENS_FIRST, "BTND"),
     3: ("BCTHW", FOLDED, "BTCHW", "BTHWC"),
 }
+# In these layouts B and T share an axis, so a block cannot see where a clip ends.
+_MERGED_LAYOUTS = (FOLDED, TOKENS, TOKENS_FIRST)
+# A longer clip takes too much memory and time to try.
+_MOST_TRIED_FRAMES = 1024
 
 
 def _run(inserted: Inserted, layout: str, clips: Tensor) -> Tensor:
@@ -72,49 +76,81 @@ def detect_block_layout(network: nn.Module, frames: int) -> str | None:
     return running[0] if running and running[0] != "BCTHW" else None
 
 
-def leaves_out_copies(case: Case) -> bool:
-    """Whether the case's figures leave out the copies between its backbone and its block's layout.
+def _changes_input(inserted: Inserted, layout: str, frames: int) -> bool:
+    """Whether the block overwrites the backbone's tensor."""
+    clip = torch.randn(1, frames, *inserted.frame_shape)
+    given = clip.clone()
+    _run(inserted, layout, given)
+    return not torch.equal(given, clip)
 
-    A network that is streamed or given trained weights is measured as it would be deployed, with them. A compiler or
-    another runtime chooses its own copies.
+
+def _frames_reached(inserted: Inserted, layout: str, frames: int, sources: slice) -> Tensor:
+    """For each frame of a clip, whether its output depends on any of the frames `sources`."""
+    clip = torch.randn(1, frames, *inserted.frame_shape)
+    clip[0, sources] = torch.nan
+    return _run(inserted, layout, clip)[0].isnan().flatten(1).any(1)
+
+
+def _assumed_length(inserted: Inserted, layout: str, frames: int) -> int | None:
+    """Find the length of the shorter clips into which the block cuts a clip, or return None if it does not cut it.
+
+    The block mixes frames within such a clip, and nothing crosses its end in either direction.
     """
-    runs_as_written = case.runtime == "torch" and case.optimize != "compile"
-    # `is_block` says that the model is a backbone with a user's block. `weights` names any trained weights to load.
-    return case.is_block() and runs_as_written and case.takes_whole_clips() and not case.weights
+
+    def is_cut_at(end: int) -> bool:
+        if _frames_reached(inserted, layout, frames, slice(end))[end:].any():
+            return False
+        return not _frames_reached(inserted, layout, frames, slice(end, None))[:end].any()
+
+    # A block that keeps even and odd frames apart, as one does that mixes no frames, shows no length.
+    reaches_odd_frames = _frames_reached(inserted, layout, frames, slice(0, None, 2))[1::2].any()
+    reaches_even_frames = _frames_reached(inserted, layout, frames, slice(1, None, 2))[::2].any()
+    if not (reaches_odd_frames or reaches_even_frames):
+        return None
+    return next((length for length in range(2, frames) if frames % length == 0 and is_cut_at(length)), None)
 
 
-def skip_copies(network: nn.Module, skip: bool = True) -> None:
-    """Switch the copies of the network's blocks off, or on again. Without them it gives no meaningful output."""
-    for inserted in inserted_in(network):
-        inserted.skips_copies = skip
+def _runs_on(inserted: Inserted, layout: str, batch: int, frames: int) -> bool:
+    with suppress(Exception, SystemExit):
+        _run(inserted, layout, torch.randn(batch, frames, *inserted.frame_shape))
+        return True
+    return False
 
 
-def copies_alone(call: Call) -> Callable[[], None]:
-    """Make a function that does only the copies of a call: it runs an empty block on what each block was given."""
-    empty_calls = []
-
-    def note(inserted: Any, args: tuple[Any, ...]) -> None:
-        # The second argument tells deepcopy what to put in the block's place.
-        empty = copy.deepcopy(inserted, {id(inserted.block): _Empty()})
-        # The copy has this very hook too, which must not run again.
-        empty._forward_pre_hooks.clear()
-        empty.skips_copies = False
-        empty_calls.append((empty, args))
-
-    with ExitStack() as hooks:
-        for inserted in inserted_in(call.module):
-            hooks.enter_context(inserted.register_forward_pre_hook(note))
-        call()
-
-    def run() -> None:
-        for empty, args in empty_calls:
-            empty(*args)
-
-    return run
+def _describe_wrong_clips(inserted: Inserted, layout: str, case: Case) -> str | None:
+    """Say what a block takes the case's clips for, if it has another number of frames built in."""
+    if not _runs_on(inserted, layout, 1, case.frames):
+        is_small = case.batch * case.frames <= _MOST_TRIED_FRAMES
+        joins_clips = case.batch > 1 and is_small and _runs_on(inserted, layout, case.batch, case.frames)
+        return f"takes several clips of {case.frames} frames for one" if joins_clips else None
+    length = _assumed_length(inserted, layout, case.frames)
+    if length is None:
+        return None
+    return f"takes a clip of {case.frames} frames for {case.frames // length} clips of {length}"
 
 
-class _Empty(nn.Module):
-    """A block that does nothing. It ignores any argument that tells it the number of frames."""
+def set_up_blocks(network: nn.Module, layout: str, case: Case) -> None:
+    """Give the network's blocks their layout, and a copy of any tensor of the backbone's that they would overwrite.
 
-    def forward(self, x: Tensor, **frames: int) -> Tensor:
-        return x
+    A block that has another number of frames built in is refused, since it would run without an error.
+    """
+    blocks = inserted_in(network)
+    first = blocks[0]
+    is_told_frames = lookup(case.model).block_takes_frames or first.frames_argument is not None
+    changes_input = False
+    wrong_clips = None
+    if case.frames <= _MOST_TRIED_FRAMES:
+        # A block that fails here fails again when it is counted, where that is reported.
+        with torch.random.fork_rng(devices=[]), suppress(Exception, SystemExit):
+            if layout in _MERGED_LAYOUTS and not is_told_frames:
+                wrong_clips = _describe_wrong_clips(first, layout, case)
+            # A ViT reads only what the block returns. A ResNet keeps the block's input for its shortcut.
+            changes_input = layout not in TOKEN_LAYOUTS and _changes_input(first, layout, case.frames)
+    if wrong_clips:
+        raise UnsupportedError(
+            f"{case.model} {wrong_clips}, as it is not told the frames. Give its constructor an argument named "
+            f"`frames` or `n_segment`, or set its own with `--set NAME={case.frames}`."
+        )
+    for inserted in blocks:
+        inserted.layout = layout
+        inserted.changes_input = changes_input

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
+from framecost.bench.workload.block_layouts import set_up_blocks
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
 from framecost.bench.workload.holdings import (
@@ -335,9 +336,8 @@ def _clip_workload(
     layout = _stated_layout(case)
     # If a user's block sits inside one of framecost's networks, --layout describes the block's input. The network as a
     # whole then takes the default layout.
-    if blocks := inserted_in(module):
-        for block in blocks:
-            block.layout = layout
+    if inserted_in(module):
+        set_up_blocks(module, layout, case)
         layout = "BCTHW"
     # Lazy layers make their weights in their first call, so they need a real input.
     has_lazy_layers = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))

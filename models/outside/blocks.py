@@ -18,6 +18,7 @@ from framecost.models.parts.timesformer import TimeSformer
 
 _TIME_LAYERS = {"features": "temporal", "residual": "features", "blocks": "patch_tokens"}
 _WIDTH_NAMES = ("in_channels", "num_channels", "inplanes", "in_planes", "dim", "embed_dim", "d_model", "D_features")
+_OUTPUT_WIDTH_NAMES = ("out_channels", "out_planes", "outplanes", "out_dim", "dim_out", "out_features")
 # A default such as dim=2 is an axis, and not a width.
 _LEAST_DEFAULT_WIDTH = 8
 # The height and the width of the maps on which layouts are tried. A ResNet's blocks get maps of several sizes.
@@ -50,6 +51,22 @@ def _width_parameter(parameters: Sequence[Parameter]) -> Parameter | None:
     return None
 
 
+def _output_width_names(parameters: Sequence[Parameter], width_parameter: Parameter | None) -> list[str]:
+    """Name the parameters for a block's output channels, which must equal its input's.
+
+    One whose default differs from that of the input's channels is left alone, as it may size a hidden layer.
+    """
+    if width_parameter is None:
+        return []
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.name in _OUTPUT_WIDTH_NAMES
+        and parameter is not width_parameter
+        and parameter.default in (Parameter.empty, width_parameter.default)
+    ]
+
+
 def _network(
     insert: str, block: Callable[[int], nn.Module], *, frames: int, size: Size, classes: int, backbone: str
 ) -> nn.Module:
@@ -74,6 +91,7 @@ def block_entry(insert: str, reference: str) -> Entry:
     parameters = named_parameters(make)
     own = [parameter for name, parameter in parameters.items() if name not in SHARED_SETTINGS]
     width_parameter = _width_parameter(own)
+    output_widths = _output_width_names(own, width_parameter)
     default_backbone = "vit-s16" if insert == "blocks" else "resnet18"
 
     def build(*, frames: int, size: Size, classes: int, backbone: str = default_backbone, **options: Any) -> nn.Module:
@@ -81,7 +99,8 @@ def block_entry(insert: str, reference: str) -> Entry:
             given = {width_parameter.name: width} if width_parameter else {}
             if "frames" in parameters:
                 given["frames"] = frames
-            return make(**given, **options)
+            given |= {name: width for name in output_widths if options.get(name) is None}
+            return make(**options | given)
 
         return _network(insert, block, frames=frames, size=size, classes=classes, backbone=backbone)
 
@@ -92,6 +111,10 @@ def block_entry(insert: str, reference: str) -> Entry:
     elif insert == "blocks":
         backbone = backbone.replace(annotation=ViTName)
     options = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in own if parameter is not width_parameter]
+    options = [
+        option.replace(default=None, annotation=Parameter.empty) if option.name in output_widths else option
+        for option in options
+    ]
     build.__signature__ = inspect.Signature([*shared, backbone, *options])  # type: ignore[attr-defined]
     return Entry(
         f"{insert}:{reference}",
@@ -100,6 +123,7 @@ def block_entry(insert: str, reference: str) -> Entry:
         baseline="attention-space" if insert == "blocks" else "pool-avg",
         time_layer=(_TIME_LAYERS[insert], 1),
         has_our_backbone=True,
+        block_takes_frames="frames" in parameters,
         origin="user",
         layout="BCTHW",
     )

@@ -10,8 +10,8 @@ from typing import Any
 # beside a clip's length they are the number of clips, or of groups of frames.
 FRAMES_NAMES = (
     *("frames", "num_frames", "n_frames", "num_frame", "n_frame", "nframes", "all_frames", "frames_per_clip"),
-    *("clip_len", "clip_length", "sample_duration"),
-    *("n_segment", "n_segments", "num_segments", "num_segment", "T"),
+    *("clip_len", "clip_length", "sample_duration", "video_length", "temporal_length"),
+    *("n_segment", "n_segments", "num_segments", "num_segment", "n_seg", "num_seg", "T"),
 )
 
 

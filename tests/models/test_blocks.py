@@ -11,11 +11,11 @@ from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.records.case import Case
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.workload.block_layouts import skip_copies
 from framecost.bench.workload.build import build
+from framecost.bench.workload.layout_copies import skip_copies
 from framecost.errors import UnsupportedError
 from framecost.models.backbones import vit
-from framecost.models.layouts import LAYOUTS, shape_in_layout, to_layout
+from framecost.models.layouts import LAYOUTS, TOKEN_LAYOUTS, shape_in_layout, to_layout
 from framecost.models.outside.inserted import inserted_in
 from framecost.models.registry import lookup
 
@@ -46,6 +46,41 @@ class Recurrent(nn.GRU):
     def forward(self, x): return super().forward(x)[0]
 class InPlace(nn.Module):
     def forward(self, x): return x.mul_(2)
+class Overwrites(nn.Module):
+    def forward(self, x, t):
+        clips = x.view(-1, t, *x.shape[1:])
+        clips[:, 1:] = clips[:, :-1].clone()
+        return x
+class Copies(Overwrites):
+    def forward(self, x, t): return super().forward(x.clone(), t)
+class Fixed(nn.Module):
+    def __init__(self, channels, duration=4):
+        super().__init__()
+        self.duration = duration
+    def forward(self, x):
+        images, channels, height, width = x.shape
+        return x.unflatten(0, (-1, self.duration)).cumsum(1).flatten(0, 1)
+class Windows(Fixed):
+    def __init__(self, channels, n_segment): super().__init__(channels)
+class Clip(nn.Module):
+    def forward(self, x, T):
+        tokens, images, width = x.shape
+        return x.view(tokens, -1, T, width).roll(1, 2).view(x.shape)
+class Apart(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+    def forward(self, x):
+        batch, frames, tokens, width = x.shape
+        assert width == self.dim
+        return x.roll(1, 1)
+class ToldBatch(nn.Module):
+    def forward(self, x, B, T):
+        images, tokens, width = x.shape
+        return x.view(B, T, tokens, width).roll(1, 1).view(x.shape)
+def in_and_out(in_channels, out_channels): return nn.Conv3d(in_channels, out_channels, 1)
+def equal_defaults(dim=64, out_dim=64): return nn.Conv3d(dim, out_dim, 1)
+def hidden(dim, out_dim=2): return nn.Sequential(nn.Conv3d(dim, out_dim, 1), nn.Conv3d(out_dim, dim, 1))
 def segments(num_segments=4): return nn.Linear(num_segments, 1, bias=False)
 def both(num_segments=2, clip_len=16): return nn.Linear(clip_len, num_segments, bias=False)
 def softened(T=0.5): return nn.Softplus(T)
@@ -92,6 +127,8 @@ def test_a_blocks_layout_is_found_by_trying(model, layout):
         ("features", "BCT", "inference"),
         ("blocks", "folded", "inference"),
         ("blocks", "tokens", "inference"),
+        ("blocks", "tokens-first", "inference"),
+        ("blocks", "BTND", "train"),
         ("blocks", "BCTHW", "train"),
     ],
 )
@@ -123,7 +160,9 @@ def test_a_built_network_hands_over_the_real_patches_and_keeps_the_class_token(l
     assert torch.equal(inserted(tokens, 5), expected)
 
 
-@pytest.mark.parametrize("model", ["residual:my.py:InPlace", "blocks:my.py:InPlace", "blocks:my.py:Clips"])
+@pytest.mark.parametrize(
+    "model", ["residual:my.py:InPlace", "residual:my.py:Overwrites", "blocks:my.py:InPlace", "blocks:my.py:Clips"]
+)
 def test_without_its_copies_a_block_still_trains(model):
     workload = build(planned(model))
     skip_copies(workload.module)
@@ -139,10 +178,46 @@ def test_an_optimization_is_checked_on_the_real_network_and_timed_without_the_co
     assert [inserted.skips_copies for inserted in inserted_in(ready.call.module)] == [True] * 8
 
 
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "tokens"])
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in TOKEN_LAYOUTS])
 def test_a_layouts_shape_is_that_of_the_arranged_clip(layout):
     clip = torch.empty(2, 3, 5, *((1, 1) if len(layout) == 3 else (7, 11)))
     assert shape_in_layout(clip.shape, layout) == to_layout(clip, layout).shape
+
+
+@pytest.mark.parametrize(("block", "layout"), [("Clip", "tokens-first"), ("Apart", "BTND"), ("ToldBatch", "tokens")])
+def test_a_block_on_tokens_works_along_time_in_its_own_order_of_axes(block, layout):
+    case = planned(f"blocks:my.py:{block}")
+    tokens = torch.randn(2, 5, 5, 16)
+    assert case.layout == layout
+    assert torch.equal(build(case).module.temporal[0](tokens.flatten(0, 1), 5), tokens.roll(1, 1).flatten(0, 1))
+
+
+def test_a_block_in_place_leaves_the_shortcut_and_the_gradients_alone():
+    results = []
+    for block in ("Overwrites", "Copies"):
+        workload = build(planned(f"residual:my.py:{block}", layouts=["folded"], backbones=["resnet18"], frames=2))
+        output = workload.plain()
+        output.sum().backward()
+        results.append((output, next(workload.module.parameters()).grad))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("frames", "batch", "cause"), [(12, 1, "3 clips of 4"), (2, 2, "several clips")])
+def test_a_block_with_other_frames_built_in_is_refused(frames, batch, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        build(planned("blocks:my.py:Fixed", layouts=["folded"], frames=frames, batch=batch))
+
+
+@pytest.mark.parametrize(("block", "options"), [("Fixed", {"duration": 12}), ("Windows", {})])
+def test_a_block_that_knows_the_frames_may_cut_a_clip_as_it_likes(block, options):
+    case = planned(f"blocks:my.py:{block}", layouts=["folded"], frames=12, options=options)
+    assert build(case).plain().shape == (1, 3)
+
+
+@pytest.mark.parametrize(("block", "width"), [("in_and_out", 16), ("equal_defaults", 16), ("hidden", 2)])
+def test_the_width_reaches_a_blocks_output_channels(block, width):
+    network = framecost.create(f"blocks:my.py:{block}", frames=2, size=32)
+    assert next(network.temporal[0].parameters()).shape[:2] == (width, 16)
 
 
 def test_the_frames_reach_a_block():

@@ -80,7 +80,7 @@ _COMMON_KEYS: dict[str, Any] = {
         list[str] | None,
         Option(
             metavar="[MODEL=]NAME",
-            help="Your model's or block's input: BCTHW, BTCHW, BTHWC, folded or tokens. [default: found by trying]",
+            help="Your model's or block's input: BCTHW, BTCHW, folded, tokens, and so on. [default: found by trying]",
         ),
     ],
     "weights": Annotated[
