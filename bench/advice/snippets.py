@@ -49,9 +49,12 @@ def shared_literal(values: Sequence[object], otherwise: str) -> str:
     return literal(values[0]) if all(value == values[0] for value in values) else otherwise
 
 
-def replacing_lines(legend: str, lines: str) -> Code:
-    """Code that takes the place of some lines of a forward pass. `legend` explains the names in it."""
-    guarded = f"if {MAY_BE_TRAINING}:\n    y = ...  # Keep your own code here.\nelse:\n{indented(lines)}"
+def replacing_lines(legend: str, lines: str, unedited: str = "y = ...  # Keep your own code here.") -> Code:
+    """Code that takes the place of some lines of a forward pass. `legend` explains the names in it.
+
+    `unedited` is what training runs, if the edit is for inference only.
+    """
+    guarded = f"if {MAY_BE_TRAINING}:\n{indented(unedited)}\nelse:\n{indented(lines)}"
     return Code(always=f"{comment(legend)}\n{lines}", inference_only=f"{comment(legend)}\n{guarded}")
 
 

@@ -153,7 +153,10 @@ def _paper_notes(records: Sequence[Record]) -> str:
     """The footnotes that explain the symbols and marks in a paper's table."""
     baselines = distinct(cells.baseline(record) for record in records if record.latency_ratio)
     without_flow = "GMACs and added time" if baselines else "GMACs"
+    backbone, *other_backbones = {record.backbone for record in records}
     notes = {
+        # The table has a column for the backbone only if its rows differ in that.
+        f"The backbone is {backbone}.": backbone is not None and not other_backbones,
         f"Added time is over {baselines} on the same input, with its 95% interval.": baselines,
         "≥ leaves out some of the work.": any(record.uncounted for record in records),
         "† is reconstructed from the paper.": any(record.is_reconstruction() for record in records),

@@ -31,6 +31,9 @@ _NEGLIGIBLE_EXTRA_BYTES = 0.05
 # Added macs can run several times slower than the baseline's. So they count as the cause of the added time if their
 # percentage is at least this share of the time's percentage.
 _LEAST_MACS_PER_TIME = 0.25
+# A bar is solid if its macs account for it, and otherwise pale.
+_SOLID_ALPHA = 0.85
+_PALE_ALPHA = 0.3
 _GREY = "#777777"
 _INTERVAL_GREY = "#444444"
 _MOVEMENT_STYLE: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "linewidth": 0.6}
@@ -137,7 +140,8 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> None:
     bar_colour = colour(bar.record)
     movement = 0 if bar.movement_share is None else bar.amount * bar.movement_share
     draw_part = partial(axes.barh, y, height=_THICKNESS, edgecolor=bar_colour)
-    draw_part(bar.amount - movement, color=bar_colour, linewidth=0.6, alpha=0.85 if _is_arithmetic(bar) else 0.3)
+    alpha = _SOLID_ALPHA if _is_arithmetic(bar) else _PALE_ALPHA
+    draw_part(bar.amount - movement, color=bar_colour, linewidth=0.6, alpha=alpha)
     if movement:
         draw_part(movement, left=bar.amount - movement, **_MOVEMENT_STYLE)
     if bar.shows_flow:
@@ -150,11 +154,15 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> None:
 
 
 def _draw_legend(bars: Sequence[Bar], figure: Figure) -> None:
-    handles = [Patch(color=_GREY, label="Arithmetic"), Patch(edgecolor=_GREY, label="Data movement", **_MOVEMENT_STYLE)]
+    # A user's model is drawn in black. In any other grey, the legend's two shades would match neither of its own.
+    handles = [
+        Patch(color="black", alpha=_SOLID_ALPHA, label="Arithmetic"),
+        Patch(edgecolor=_GREY, label="Data movement", **_MOVEMENT_STYLE),
+    ]
     if any(bar.shows_flow for bar in bars):
         handles.append(Patch(edgecolor=_GREY, label="Optical flow", **_FLOW_STYLE))
     if not all(map(_is_arithmetic, bars)):
-        handles.append(Patch(color=_GREY, alpha=0.35, label="Other"))
+        handles.append(Patch(color="black", alpha=_PALE_ALPHA, label="Other"))
     columns = 2 if is_narrow(figure) and len(handles) > 3 else 4
     figure.legend(handles=handles, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)
 

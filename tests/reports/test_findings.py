@@ -215,6 +215,8 @@ def test_a_papers_table_names_backbones_where_they_differ():
     rows = [record("a", backbone="resnet18"), record("b", backbone="vit-s16")]
     assert [row[1] for row in paper_table(rows).rows] == ["resnet18", "vit-s16"]
     assert "Backbone" not in paper_table(rows[:1]).headers
+    assert "resnet18" in paper_table(rows[:1]).notes
+    assert "resnet18" not in paper_table(rows).notes
 
 
 def test_one_finding_covers_every_row_with_optical_flow():

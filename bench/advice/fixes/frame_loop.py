@@ -223,7 +223,8 @@ def _code(first: Step, last: Step) -> Code:
     """The code that the user pastes, under a comment that explains its names."""
     legend = _LEGEND.format(first=f"the {first.name} at {first.location}", last=f"the {last.name} at {last.location}")
     batch_axis = first.function.batch_axis() if isinstance(first.function, AttentionLayer) else 0
-    return replacing_lines(legend, _LINES.format(axis=f", {batch_axis}" if batch_axis else ""))
+    lines = _LINES.format(axis=f", {batch_axis}" if batch_axis else "")
+    return replacing_lines(legend, lines, unedited="y = [body(frame) for frame in frames]")
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
