@@ -71,7 +71,8 @@ def _is_quantised(tensor: Tensor) -> bool:
     # bitsandbytes can pack its 4-bit values into a tensor of any type, such as bfloat16.
     if is_wrapper(tensor) or getattr(tensor, "quant_state", None) is not None:
         return True
-    return tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+    # A lazy layer's weight has a type, but refuses `element_size` until the layer has been called.
+    return tensor.dtype.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def is_ordinary(tensor: Tensor) -> bool:
