@@ -32,7 +32,7 @@ _MOVING_METHODS = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as)
 # The reason for a tensor that torch makes unseen from Python's or NumPy's data, as from a list that serves as an index.
 _FROM_HOST_DATA: Reasons = frozenset(["host data"])
 # A model may keep a tensor in a global, where a later replay in this process finds it. So this remembers for the whole
-# process which tensors a replay by site has made on the GPU.
+# process which real tensors a replay has made on the GPU.
 MADE_ON_GPU = MarkedTensors()
 _MODULE_FILE = inspect.getfile(nn.Module)
 

@@ -166,8 +166,8 @@ class _KernelTally(Tally):
         if self._by_site and not is_on_host:
             self._site = self._sites.site_of(name)
             self.sync_counter.note_operator(name, arguments)
-            MADE_ON_GPU.add(result)
         if not is_on_host:
+            MADE_ON_GPU.add([tensor for tensor in tensors_in(result) if type(tensor) is torch.Tensor])
             self.note_memory(name, arguments, run, result)
         self._replay.live_bytes.append(self.memory.live_bytes)
         if touches_no_values(name, run.func) or not tensors_in(result):

@@ -1,9 +1,11 @@
-"""The stage that estimates cases on GPUs that are not here."""
+"""The stages that replay cases under CUDA's rules: to estimate them on GPUs that are not here, or to find syncs."""
 
 from collections.abc import Sequence
 from functools import partial
 
+from framecost.bench.counting.cases import is_built_by_user
 from framecost.bench.estimating.estimate import estimate_case
+from framecost.bench.estimating.gpu_work import find_syncs
 from framecost.bench.planning.digests import digest_of_parts
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
@@ -11,9 +13,24 @@ from framecost.bench.records.measurement import Measurement
 from framecost.bench.records.measurements import Estimated
 from framecost.bench.records.record import Record
 from framecost.bench.runs.stages import Untimed
+from framecost.bench.runs.study import Pipeline
 
 
-class Estimates(Untimed):
+class _Replays(Untimed):
+    """A stage whose job replays each case."""
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        # While it was counted, a user's model may have cached tensors in its globals. A replay would take those for the
+        # host's, where a machine with a GPU would have made them on that GPU.
+        if any(map(is_built_by_user, cases)):
+            pipeline.pool.end_workers()
+        super().run(pipeline, cases)
+
+
+FIND_SYNCS = _Replays("syncs", "Finding syncs", find_syncs, failure_note="Its syncs could not be counted.")
+
+
+class Estimates(_Replays):
     """Adds an estimate of a case's time and memory on each GPU, from that GPU's data sheet.
 
     As an `Untimed` stage, it runs a job for each case, in several workers at once. If the job fails, the row only gets

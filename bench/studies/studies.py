@@ -19,7 +19,6 @@ from pathlib import Path
 
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
-from framecost.bench.estimating.gpu_work import find_syncs
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.language.generation import Generate
 from framecost.bench.planning.gpus import gpus_named
@@ -39,7 +38,7 @@ from framecost.bench.runs.study import Stage, Study, all_together
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.streams.capacity import CountStreams
 from framecost.bench.studies.advising import Advise
-from framecost.bench.studies.estimates import Estimates
+from framecost.bench.studies.estimates import FIND_SYNCS, Estimates
 from framecost.bench.studies.exporting import export_stages
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import check_later_calls
@@ -262,8 +261,7 @@ def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, t
     profiling = RunsAlone(
         "profile", "Profiling", job_for=lambda *_: partial(profile_case, effort=effort, trace=trace), output_file=trace
     )
-    syncs = Untimed("syncs", "Finding syncs", find_syncs, failure_note="Its syncs could not be counted.")
-    stages = [Count(), LATER_CALLS, syncs, profiling, Advise(effort, tries_fixes, latency_stage=profiling)]
+    stages = [Count(), LATER_CALLS, FIND_SYNCS, profiling, Advise(effort, tries_fixes, latency_stage=profiling)]
     # `Plan.alone` gives the case no baseline.
     return Study(Plan.alone([case]), stages, run, limits, settings=f"{run.effort} {bool(trace)} {tries_fixes}")
 
