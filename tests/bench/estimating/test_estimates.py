@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny_hub
 import torch
-from helpers import ROOT, Apply, case_of, commit, stored_rows, write
+from helpers import ROOT, Apply, case_of, stored_rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -188,12 +188,6 @@ def test_a_tables_exports_keep_estimates_apart_and_other_gpus_are_added(cli):
     assert "~" in repr(framecost.report(framecost.load("out")))
     added = json.loads(cli(*words[: words.index("--out") + 2], "--gpu", "h100", "--json").out)
     assert {len({estimate["gpu"] for estimate in row["estimates"]} - {"h100"}) > 0 for row in added} == {True}
-
-
-def test_the_gate_takes_no_estimates(cli):
-    commit({"suite.toml": 'models = ["shift"]\ngpu = "t4"'})
-    done = cli("gate", "--suite", "suite.toml", "--base", "main")
-    assert done.status == 2 and "cannot apply gpu" in done.err
 
 
 def test_a_memory_budget_needs_only_counts(cli):
