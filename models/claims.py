@@ -134,6 +134,11 @@ def altered_depth(trial: Trial) -> int:
     return trial.options["blocks"] or vit_depth(trial)
 
 
+def first_products(trial: Trial) -> int:
+    """The macs of attention in a ViT's first block, without its projections."""
+    return trial.macs_in("blocks.0.attn") - sum(trial.macs_in(f"blocks.0.attn.{name}") for name in ("qkv", "proj"))
+
+
 def order_is(order: str) -> Claim:
     return Claim(f"order: {order}", "order", order, at=_PROBED_LENGTHS)
 

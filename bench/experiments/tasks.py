@@ -34,7 +34,7 @@ _OPTIONAL_RESNET_APPROACHES = ["pool-max", "conv2plus1d"]
 _VIT_APPROACHES = ["attention-space", "adapter", "attention-causal", "attention-divided"]
 _OPTIONAL_VIT_APPROACHES = [
     *("attention-joint", "attention-no-position", "attention-window", "attention-linear", "attention-factorised"),
-    "state-space",
+    *("attention-tile", "attention-radial", "attention-chunk-causal", "state-space"),
 ]
 # Two attention blocks run on the ResNet too. They are written as on the command line: LABEL=features:MODULE:CLASS.
 # The prefix `features:` puts the block after the backbone, where it gets each frame's features.

@@ -18,7 +18,8 @@ from framecost.models.claims import (
 )
 from framecost.models.entry import Count
 from framecost.models.layouts import Size
-from framecost.models.parts.timesformer import TOKENS, CausalViT, TemporalBlock
+from framecost.models.parts.sparse_attention import overlapping
+from framecost.models.parts.timesformer import TOKENS, CausalViT, ClipBlock
 from framecost.models.registry import modern
 
 # The keys and values of the frames before, and which of those tokens are real.
@@ -35,14 +36,13 @@ class SlidingAttention(Attention):
     def forward(self, x: Tensor) -> Tensor:
         batch, frames, tokens = map(int, x.shape[:3])
         window = min(self.window, frames)
-        # Frames take the place of heads, as the fused kernels have only two batch axes.
         query, key, value = (each.flatten(0, 1) for each in self.split(x.flatten(1, 2)))
         queries = query.unflatten(1, (frames, tokens))
         short = [
             self.attend(queries[:, seen - 1 : seen], key[:, None, : seen * tokens], value[:, None, : seen * tokens])
             for seen in range(1, window)
         ]
-        keys, values = (each.unfold(1, window * tokens, tokens).transpose(2, 3) for each in (key, value))
+        keys, values = (overlapping(each, window * tokens, tokens) for each in (key, value))
         attended = torch.cat([*short, self.attend(queries[:, window - 1 :], keys, values)], 1)
         return self.join(attended.flatten(1, 2).unflatten(0, (batch, -1))).view(x.shape)
 
@@ -59,11 +59,8 @@ class SlidingAttention(Attention):
         return self.join(attended), (key[:, :, tokens:], value[:, :, tokens:], real[:, tokens:])
 
 
-class SlidingBlock(TemporalBlock):
+class SlidingBlock(ClipBlock):
     attn: SlidingAttention
-
-    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
-        return self.feed_forward(x + self.attn(self.norm1(x).unflatten(0, (-1, frames))).flatten(0, 1))
 
     def step(self, x: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         attended, cache = self.attn.step(self.norm1(x), cache)

@@ -5,7 +5,7 @@ from torch.nn.functional import elu
 
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
 from framecost.models.backbones.vit import Attention, Block
-from framecost.models.claims import Claim, Growth, Trial, order_is, token_width
+from framecost.models.claims import Claim, Growth, Trial, first_products, order_is, token_width
 from framecost.models.entry import Count
 from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
@@ -22,10 +22,6 @@ class LinearAttention(Attention):
         return query @ (key.transpose(-2, -1) @ value) / weights.clamp_min(_LEAST_WEIGHT)
 
 
-def _products(trial: Trial) -> int:
-    return trial.macs_in("blocks.0.attn") - sum(trial.macs_in(f"blocks.0.attn.{name}") for name in ("qkv", "proj"))
-
-
 def _formula(trial: Trial) -> int:
     heads: int = vars(trial.module.get_submodule("blocks.0.attn"))["heads"]
     return 2 * (trial.frames * trial.patches + 1) * token_width(trial) ** 2 // heads
@@ -33,7 +29,10 @@ def _formula(trial: Trial) -> int:
 
 CLAIMS = [
     Claim(
-        "a block's products cost 2(NT + 1)D² / heads", _products, _formula, at={"frames": (4, 32), "patches": (49, 196)}
+        "a block's products cost 2(NT + 1)D² / heads",
+        first_products,
+        _formula,
+        at={"frames": (4, 32), "patches": (49, 196)},
     ),
     Claim("field is the whole clip in one layer", lambda trial: trial.receptive_field_at("blocks.0"), "whole clip"),
     order_is("sensitive"),

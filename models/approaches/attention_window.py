@@ -16,7 +16,7 @@ from framecost.models.claims import (
 )
 from framecost.models.entry import Count
 from framecost.models.layouts import Size
-from framecost.models.parts.timesformer import TOKENS, TemporalBlock, TimeSformer
+from framecost.models.parts.timesformer import TOKENS, SinusoidViT, TemporalBlock
 from framecost.models.registry import modern
 
 
@@ -38,17 +38,6 @@ class WindowBlock(TemporalBlock):
             for length, run in zip(runs, self.norm1(x).unflatten(0, (-1, frames)).split(runs, 1), strict=True)
         ]
         return self.feed_forward(x + (torch.cat(attended, 1) if len(runs) > 1 else attended[0]).flatten(0, 1))
-
-
-class WindowViT(TimeSformer):
-    """A ViT whose time embedding is fixed sinusoids, so that one network takes a clip of any length."""
-
-    def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
-        exact = torch.promote_types(tokens.dtype, torch.float32)
-        steps, half = torch.arange(frames, device=tokens.device, dtype=exact), self.num_features // 2
-        angles = steps[:, None, None] * 1e-4 ** (torch.arange(half, device=tokens.device, dtype=exact) / half)
-        moments = torch.cat([angles.sin(), angles.cos()], 2).to(tokens.dtype)
-        return super().through_blocks((tokens.unflatten(0, (-1, frames)) + moments).flatten(0, 1), frames)
 
 
 def _extra_products(trial: Trial) -> int:
@@ -90,8 +79,8 @@ def attention_window(
     backbone: ViTName = "vit-s16",
     window: Count = 4,
     blocks: Count | None = None,
-) -> WindowViT:
+) -> SinusoidViT:
     """Attend inside windows of frames, which every second block shifts by half."""
     config = vit_config(backbone)
     altered = (WindowBlock(config, window, index % 2 * (window // 2)) for index in altered_blocks(backbone, blocks))
-    return WindowViT(config, "space", frames=frames, size=size, classes=classes, altered=altered)
+    return SinusoidViT(config, "space", frames=frames, size=size, classes=classes, altered=altered)

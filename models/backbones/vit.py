@@ -33,6 +33,18 @@ def layer_norm(width: int) -> nn.LayerNorm:
     return nn.LayerNorm(width, eps=1e-6)
 
 
+def patch_grid(config: ViTConfig, size: Size) -> tuple[int, int]:
+    """The rows and the columns of patches in a frame."""
+    patch = config.patch
+    if uneven := [side for side in sides(size) if side % patch]:
+        nearest = dict.fromkeys(str(max(1, round(side / patch)) * patch) for side in sides(size))
+        raise UnsupportedError(
+            f"A ViT cuts frames into patches of {patch} pixels, and {uneven[0]} is not a multiple of that. "
+            f"Use `--size {'x'.join(nearest)}`."
+        )
+    return sides(size)[0] // patch, sides(size)[1] // patch
+
+
 class Attention(nn.Module):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
@@ -82,19 +94,12 @@ class ViT(nn.Module):
         self, config: ViTConfig, *, size: Size, classes: int | None = None, altered: Iterable[Block] = ()
     ) -> None:
         super().__init__()
-        patch = config.patch
-        if uneven := [side for side in sides(size) if side % patch]:
-            nearest = dict.fromkeys(str(max(1, round(side / patch)) * patch) for side in sides(size))
-            raise UnsupportedError(
-                f"A ViT cuts frames into patches of {patch} pixels, and {uneven[0]} is not a multiple of that. "
-                f"Use `--size {'x'.join(nearest)}`."
-            )
         self.num_features = config.width
-        self.grid = (sides(size)[0] // patch, sides(size)[1] // patch)
+        self.grid = patch_grid(config, size)
         self.patches = self.grid[0] * self.grid[1]
         self.cls_token = embedding(1, config.width)
         self.pos_embed = embedding(self.patches + 1, config.width)
-        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, patch, patch)))
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, config.patch, config.patch)))
         self.blocks = nn.Sequential(*altered)
         self.blocks.extend(Block(config) for _ in range(len(self.blocks), config.depth))
         self.norm = layer_norm(config.width)

@@ -19,6 +19,13 @@ class TemporalBlock(Block):
     """A block that is told how many frames form a clip: `forward(x, frames)`."""
 
 
+class ClipBlock(TemporalBlock):
+    """A block whose attention takes a clip's (B, T, 1 + N, D) tokens."""
+
+    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
+        return self.feed_forward(x + self.attn(self.norm1(x).unflatten(0, (-1, frames))).flatten(0, 1))
+
+
 class AfterTemporalLayer(TemporalBlock):
     """A frame-wise block, after a residual branch that maps (B, T, 1 + N, D) tokens to the same shape."""
 
@@ -116,6 +123,26 @@ class TimeSformer(ViT):
         if tokens.shape[1] == 1 + frames * self.patches:
             self.patch_tokens(tokens[:, 1:].unflatten(1, (-1, frames)).transpose(1, 2))
         return tokens[:, 0]
+
+
+class SinusoidViT(TimeSformer):
+    """A ViT whose time embedding is fixed sinusoids, so that its parameters suit a clip of any length."""
+
+    def positions(self, frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The position in time that is embedded for each frame."""
+        return torch.arange(frames, device=device, dtype=dtype)
+
+    def with_time(self, tokens: Tensor, frames: int) -> Tensor:
+        """Add the time embedding to (B*T, 1 + N, D) tokens."""
+        exact = torch.promote_types(tokens.dtype, torch.float32)
+        half = self.num_features // 2
+        steps = self.positions(frames, tokens.device, exact)
+        angles = steps[:, None, None] * 1e-4 ** (torch.arange(half, device=tokens.device, dtype=exact) / half)
+        moments = torch.cat([angles.sin(), angles.cos()], 2).to(tokens.dtype)
+        return (tokens.unflatten(0, (-1, frames)) + moments).flatten(0, 1)
+
+    def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
+        return super().through_blocks(self.with_time(tokens, frames), frames)
 
 
 class CausalViT(TimeSformer):

@@ -30,7 +30,8 @@ from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.published.videomamba import VideoMamba
 
 TINY = ViTConfig(width=8, heads=2, depth=3)
-MODERN = ["adapter", "attention-causal", "attention-factorised", "attention-linear", "attention-tubelet"]
+MODERN = ["adapter", "attention-causal", "attention-chunk-causal", "attention-factorised", "attention-linear"]
+MODERN += ["attention-radial", "attention-tile", "attention-tubelet"]
 MODERN += ["attention-window", "conv-lstm", "non-local", "state-space", "token-merging"]
 
 

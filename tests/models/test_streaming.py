@@ -26,6 +26,7 @@ STATEFUL = [
     ("conv-lstm", {"hidden": 8}),
     ("attention-causal", TINY_VIT | {"window": 3, "blocks": 2}),
     ("attention-causal", TINY_VIT | {"window": 1, "blocks": 1}),
+    ("attention-chunk-causal", TINY_VIT | {"blocks": 2}),
     ("state-space", TINY_VIT | {"causal": True, "blocks": 2}),
 ]
 

@@ -208,6 +208,7 @@ FORMS += [
     for way in ("inplace", "fused")
 ]
 FORMS += [(name, {}, "stream") for name in ("pool-avg", "pool-max", "lstm", "conv-lstm", "attention-causal", "conv3d")]
+FORMS += [("attention-chunk-causal", {}, "stream")]
 FORMS += [(name, CAUSAL, "stream") for name in ("shift", "conv1d", "state-space")]
 
 
