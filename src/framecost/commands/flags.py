@@ -139,9 +139,7 @@ _OPT_IN_KEYS: dict[str, Any] = ALLOCATION | {
     ],
     "gpu": Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME,...", help="Estimate memory and time on GPUs that are not here: names, all, or FILE.toml."
-        ),
+        Option(metavar="NAME,...", help="Work out the costs on GPUs that are not here: names, all, or FILE.toml."),
     ],
     "budget_ms": BudgetMs,
     "budget_mb": BudgetMb,

@@ -47,10 +47,6 @@ def gate(
     exact_only: Annotated[
         bool, Option("--exact-only", "--counts-only", help="Compare counts alone, and time nothing.")
     ] = False,
-    gpu: Annotated[
-        list[str] | None,
-        Option(metavar="NAME,...", help="Also compare syncs, kernels and memory on GPUs that need not be here."),
-    ] = None,
     find_commit: Annotated[
         bool, Option("--find-commit", help="Name the commit since REF that made a case slower or larger.")
     ] = False,
@@ -61,7 +57,7 @@ def gate(
         list[str] | None, Option(metavar="CASE", help="An intended change: a case, a model or a glob.")
     ] = None,
     cases: Annotated[
-        dict[str, Any], _CaseFlags(without=("threads", "new_tokens", "fps", "video", "flow"), several=True)
+        dict[str, Any], _CaseFlags("gpu", without=("threads", "new_tokens", "fps", "video", "flow"), several=True)
     ],
     threads: Annotated[str | None, Option(metavar=SEVERAL, help="CPU threads. [default: 1]")] = None,
     out: flags.Keep = None,
@@ -82,7 +78,6 @@ def gate(
         "memory_threshold": memory_threshold,
         "max_time": max_time,
         "exact_only": exact_only,
-        "gpu": gpu,
         "on_inconclusive": on_inconclusive,
         "find_commit": find_commit,
     }

@@ -9,8 +9,9 @@ from helpers import ROOT, commit, git, record, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from framecost.bench.counting.cases import counts_of
 from framecost.bench.gate.causes import CodeLine, CodeSite, causes_of_rise
-from framecost.bench.gate.comparison import exit_status, with_verdict
+from framecost.bench.gate.comparison import exact_increases, exit_status, with_verdict
 from framecost.bench.gate.gpu_comparison import OnGpu, compare_on_gpu
 from framecost.bench.gate.gpu_job import replay_on_gpus
 from framecost.bench.gate.matching import Match
@@ -32,12 +33,16 @@ def compare(own_case, tmp_path):
         file = tmp_path / folder / "my.py"
         write({file: source})
         case = own_case(runpy.run_path(str(file))["build"]).but(**EDITS["CASE"])
-        return OnGpu.from_reply(*replay_on_gpus(case, [H100]))
+        return OnGpu.from_reply(*replay_on_gpus(case, [H100])), counts_of(case)
 
     def with_base(source):
         if not _base:
             _base.append(replay(EDITS["BASE"], "base"))
-        return compare_on_gpu(_base[0], replay(source, "now"), memory_percent=10)
+        base, base_counts = _base[0]
+        now, counts = replay(source, "now")
+        assert counts.macs == base_counts.macs
+        comparison = compare_on_gpu(base, now, memory_percent=10)
+        return comparison.but(increases=exact_increases(Match(None, base_counts, counts)) + comparison.increases)
 
     return with_base
 
