@@ -16,6 +16,8 @@ from framecost.models.registry import select
 
 TARGET_S = 15
 MODES = {"inference": [], "train": ["--mode", "train", "--optimizer", "adamw", "--dtype", "bfloat16"]}
+# This model has a batch norm after a linear layer, which torch cannot train on one clip.
+NEEDS_TWO_CLIPS = {("c3d-bn", "train")}
 
 
 def busy_seconds() -> float:
@@ -40,6 +42,8 @@ def main() -> int:
     for entry in select(arguments.patterns):
         for mode in [arguments.mode] if arguments.mode else MODES:
             command = [sys.executable, "-m", "framecost", "count", entry.name, "--gpu", arguments.gpu, "--json"]
+            if (entry.name, mode) in NEEDS_TWO_CLIPS:
+                command += ["--batch", "2"]
             start = time.perf_counter()
             busy_before = busy_seconds()
             done = subprocess.run([*command, *MODES[mode]], capture_output=True, text=True, check=False)

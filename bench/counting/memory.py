@@ -105,10 +105,14 @@ class LiveMemory:
         self._live_by_use[use] += size
         self._live_bytes += size
 
+    def rounded(self, size: int) -> int:
+        """The bytes that the allocator gives a tensor of this size."""
+        return _rounded_up(size, self._block_bytes)
+
     def hold(self, storages: Iterable[torch.UntypedStorage], use: MemoryUse) -> None:
         """Add storages to the live memory. Each is subtracted again when Python frees it."""
         for storage in storages:
-            size = _rounded_up(storage.nbytes(), self._block_bytes)
+            size = self.rounded(storage.nbytes())
             self._change(use, size)
             weakref.finalize(storage, self._change, use, -size)
 

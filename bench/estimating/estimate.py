@@ -8,7 +8,7 @@ a layer's name. Its `kernels` are those that the call would launch. `but` copies
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from framecost.bench.counting.memory import MemoryUse
@@ -18,9 +18,11 @@ from framecost.bench.estimating.latency import latency_of, trains_3d_convolution
 from framecost.bench.estimating.limits import largest_batches, most_frames, needed_bytes
 from framecost.bench.estimating.model_state import GrowingState
 from framecost.bench.estimating.replay import Replay, replay_case
+from framecost.bench.estimating.side_by_side import has_spare_core, side_by_side
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Estimated, GpuEstimate, LimitName
+from framecost.models.registry import lookup
 
 # The breakdown of memory names at most this many layers, each with more than this share of the peak.
 _MOST_LAYERS = 12
@@ -106,11 +108,25 @@ def _with_time(estimate: GpuEstimate, gpu: Gpu, replay: Replay) -> GpuEstimate:
     )
 
 
+def _find_limits(
+    case: Case, capacities: list[float], case_replay: Replay, replay: Callable[..., Replay]
+) -> tuple[dict[float, Limit], dict[float, Limit]]:
+    """Map each capacity to its largest batch, and to its most frames."""
+    # Only a video-language model has a context. Its replays at other sizes skip repeated layers, and the searches
+    # compare them with one at the case's size that does so too.
+    start = replay(case) if case_replay.context_share else case_replay
+    find_batches = partial(largest_batches, case, start, replay, capacities)
+    find_lengths = partial(most_frames, case, start, replay, capacities)
+    # A user's weights and any real inputs would take this machine's memory twice.
+    if lookup(case.model).origin != "user" and not case_replay.real_bytes and has_spare_core():
+        return side_by_side(find_batches, find_lengths)
+    return find_batches(), find_lengths()
+
+
 def _estimates(case: Case, gpus: Sequence[Gpu], case_replay: Replay, replay: Callable[..., Replay]) -> Estimated:
     """Make the full estimates from the case's own replay. `replay` replays it at other sizes."""
     capacities = [_capacity_bytes(gpu) for gpu in gpus]
-    batches = largest_batches(case, case_replay, replay, capacities)
-    lengths = most_frames(case, case_replay, replay, capacities)
+    batches, lengths = _find_limits(case, capacities, case_replay, replay)
     estimated = Estimated()
     for gpu, capacity in zip(gpus, capacities, strict=True):
         limits: dict[LimitName, Limit] = {"largest_batch": batches[capacity], "most_frames": lengths[capacity]}
@@ -146,7 +162,8 @@ def _estimates_of_group(case: Case, group: ReplayedGroup) -> Estimated:
         # Its memory and time may depend on the values, and a larger size cannot be run to find its limits.
         cause = "It does not run on shapes alone, so only its syncs and kernels are counted. Measure it on the GPU."
         return _withheld(f"{cause} {outcome.values_needed_at}", gpus, **_work_of(outcome))
-    return _estimates(case, gpus, outcome, cache(partial(replay_case, has_flash=has_flash)))
+    replay = partial(replay_case, has_flash=has_flash, peak_only=True, may_start_late=outcome.state_grew)
+    return _estimates(case, gpus, outcome, replay)
 
 
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:

@@ -7,12 +7,13 @@ GPU. Each guess has a "reason", which can be any hashable value, and is dropped 
 on the GPU. `was_fetched(reason)` says that the guess stands, and that the model has copied such a tensor to the GPU.
 """
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from framecost.bench.counting.formulas import bytes_written
 from framecost.bench.estimating.placement import MADE_ON_GPU, Placement
 from framecost.bench.workload.call import Call, storages_in
 from framecost.bench.workload.holdings import stored_tensors_of
@@ -24,8 +25,10 @@ from framecost.bench.workload.stored_weights import is_wrapper, stored_parts
 _MOST_CALLS = 130
 _MOST_OPERATORS = 20_000
 _FEWEST_CALLS = 20
-# A model that counts its calls may add to its state only in some of them. It is watched for this many calls more.
-_LONGEST_PAUSE = 12
+# A model that counts its calls may add to its state only in some of them. It is watched for _USUAL_PAUSE calls more, or
+# for as many as it has ever paused. Its first addition is awaited for up to _LONGEST_WAIT, within _MOST_OPERATORS.
+_USUAL_PAUSE = 12
+_LONGEST_WAIT = 32
 
 
 class NoEstimate(Exception):
@@ -38,21 +41,23 @@ class GrowingState(NoEstimate):
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """What a model holds between two calls: the bytes of its state on the GPU, and its whole numbers."""
+    """What a model holds between two calls: the bytes of its state on the GPU, and its counters and flags."""
 
     bytes: int
-    # If any of the model's ints changes from call to call, the model is taken to count its calls.
-    numbers: list[int]
+    # If any of these changes from call to call, the model is taken to count its calls.
+    counters: list[int | str]
 
 
 class ModelState:
     """Follows the state from one call to the next, and says when it has reached its full size."""
 
-    def __init__(self, call: Call, placement: Placement, meta_weights: list[Tensor]) -> None:
+    def __init__(self, call: Call, placement: Placement, meta_weights: list[Tensor], *, may_start_late: bool) -> None:
         """`meta_weights` are the weights as they were built, on the meta device, before the replay swapped them.
 
         A list in a layer may still hold them, as nn.LSTM's does, and they must not be mistaken for state.
+        `may_start_late` says that a state which the first call has not added to may still grow in a later one.
         """
+        self._may_start_late = may_start_late
         self._module = call.module
         self.placement = placement
         registered = stored_parts([*call.module.parameters(), *call.module.buffers()])
@@ -60,19 +65,18 @@ class ModelState:
         self._not_state = set(storages_in([registered, meta_weights, inputs]))
         # This has the size of each parameter, buffer and tensor that is a layer's plain attribute. The caller counts
         # all of them among the weights, so `built_bytes` leaves them out.
-        self._attribute_bytes = {
-            storage: bytes_written(tensor)
-            for tensor in stored_tensors_of(call.module)
-            for storage in storages_in(tensor)
-        }
-        tensors, numbers = self._find()
+        self._attribute_bytes: Counter[torch.UntypedStorage] = Counter()
+        for tensor in stored_tensors_of(call.module):
+            for storage in storages_in(tensor):
+                self._attribute_bytes[storage] += tensor.numel() * tensor.element_size()
+        tensors, counters = self._find()
         # `Module.to` does not move the state, so it is on the host unless the factory has put it on the GPU. `_built`
         # numbers the storages of the state that the factory built, and each number is the reason for one such guess.
         self._built = {storage: number for number, storage in enumerate(tensors)}
         for storage, number in self._built.items():
             if not any(marked.contains_any(tensors[storage]) for marked in (placement.built_on_gpu, MADE_ON_GPU)):
                 placement.assume_on_host(tensors[storage], frozenset([number]))
-        self._snapshots = [_Snapshot(self._size_of(tensors), numbers)]
+        self._snapshots = [_Snapshot(self._size_of(tensors), counters)]
         # The part of the factory's state that the model still holds.
         self._built_and_held = set(self._built)
         # The state on the GPU that calls have added.
@@ -80,16 +84,19 @@ class ModelState:
         # The operators of all calls so far.
         self._operators = 0
 
-    def _find(self) -> tuple[dict[torch.UntypedStorage, Tensor], list[int]]:
-        """Walk through the model. Return a tensor for each storage of its state, and the whole numbers in it."""
+    def _find(self) -> tuple[dict[torch.UntypedStorage, Tensor], list[int | str]]:
+        """Walk through the model. Return a tensor for each storage of its state, and its counters and flags."""
         tensors: dict[torch.UntypedStorage, Tensor] = {}
-        numbers = []
+        counters: list[int | str] = []
         for value in reachable_values(self._module):
-            if type(value) is int:
-                numbers.append(value)
+            if isinstance(value, int):
+                counters.append(value)
+            elif isinstance(value, itertools.count):
+                # Only its repr shows such a counter's value without advancing it.
+                counters.append(repr(value))
             elif isinstance(value, Tensor) and not is_wrapper(value):
                 tensors |= {storage: value for storage in storages_in(value) if storage not in self._not_state}
-        return tensors, numbers
+        return tensors, counters
 
     def _size_of(self, tensors: dict[torch.UntypedStorage, Tensor]) -> int:
         """Add up the state that may be on the GPU. Single numbers, as in a log of losses, never fill one."""
@@ -114,34 +121,46 @@ class ModelState:
             if not self.placement.was_fetched(self._built[storage])
         )
 
-    def host_attribute_bytes(self) -> int:
-        """The layers' attributes that the model only copies to the GPU, and so keeps on the host."""
+    def excess_attribute_bytes(self) -> int:
+        """By how much the sizes of the layers' plain attributes exceed what those take on the GPU. It may be negative.
+
+        An attribute that the model only copies to the GPU stays on the host. Any other takes its whole storage, which
+        is larger than a slice, smaller than an expanded tensor, and shared by its views.
+        """
         return sum(
-            self._attribute_bytes.get(storage, 0)
+            self._attribute_bytes[storage] - (0 if self.placement.was_fetched(number) else storage.nbytes())
             for storage, number in self._built.items()
-            if self.placement.was_fetched(number)
+            if storage in self._attribute_bytes
         )
+
+    def growing_calls(self) -> list[int]:
+        """The calls so far, numbered from 1, after which the state was larger than ever before."""
+        largest = itertools.accumulate((snapshot.bytes for snapshot in self._snapshots), max)
+        return [call for call, (before, after) in enumerate(itertools.pairwise(largest), 1) if after > before]
 
     def needs_another_call(self, operators: int) -> bool:
         """After a call of so many operators, say whether the next may need more memory. Raise if that never ends."""
-        tensors, numbers = self._find()
+        tensors, counters = self._find()
         self._built_and_held = tensors.keys() & self._built.keys()
         on_gpu = [storage for storage, tensor in tensors.items() if not self.placement.is_on_host(tensor)]
         self._kept = [storage for storage in on_gpu if storage not in self._built]
         self._operators += operators
-        self._snapshots.append(_Snapshot(self._size_of(tensors), numbers))
+        self._snapshots.append(_Snapshot(self._size_of(tensors), counters))
 
-        sizes = [snapshot.bytes for snapshot in self._snapshots]
-        calls = len(sizes) - 1
-        # This is 0 if the state never grew, since the first snapshot is from before any call.
-        last_growing_call = sizes.index(max(sizes))
-        counts_calls = numbers != self._snapshots[-2].numbers
-        pause = _LONGEST_PAUSE if counts_calls else 0
-        if last_growing_call == 0 or calls > last_growing_call + pause:
-            return False
-        if calls >= _MOST_CALLS or (calls >= _FEWEST_CALLS and self._operators > _MOST_OPERATORS):
+        # The first snapshot is from before any call.
+        calls = len(self._snapshots) - 1
+        counts_calls = counters != self._snapshots[-2].counters
+        is_costly = self._operators > _MOST_OPERATORS
+        growing_calls = self.growing_calls()
+        if not growing_calls:
+            return self._may_start_late and counts_calls and calls <= (_USUAL_PAUSE if is_costly else _LONGEST_WAIT)
+        if growing_calls[-1] < calls:
+            pauses = [later - earlier for earlier, later in itertools.pairwise([0, *growing_calls])]
+            return counts_calls and calls <= growing_calls[-1] + max(_USUAL_PAUSE, *pauses)
+        if calls >= _MOST_CALLS or (calls >= _FEWEST_CALLS and is_costly and len(growing_calls) > 1):
+            added_bytes = self._snapshots[-1].bytes - self._snapshots[0].bytes
             raise GrowingState(
-                f"It fits no GPU, as it keeps {(max(sizes) - sizes[0]) / calls / 1e6:.2g} MB more with each call, and "
-                f"still grows after {calls} calls. Clear its state in forward, or fill a bounded one in the factory."
+                f"It fits no GPU, as it keeps {added_bytes / calls / 1e6:.2g} MB more with each call, and still grows "
+                f"after {calls} calls. Clear its state in forward, or fill a bounded one in the factory."
             )
         return True

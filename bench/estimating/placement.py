@@ -256,6 +256,9 @@ class Placement(TorchFunctionMode):
             kwargs = {}
         if func in _MOVING_METHODS:
             return self._move(func, args, kwargs)
+        # A type such as torch.FloatTensor names the CPU as well as a dtype.
+        if func is Tensor.type and len(args) > 1 and getattr(args[1], "is_cuda", None) is False:
+            return self._move(Tensor.to, (args[0], "cpu", args[1].dtype), {})
         if kwargs.get("device") is not None or (func in _device_constructors() and not tensors_in(args)):
             if func in (torch.as_tensor, torch.asarray) and isinstance(args[0], Tensor):
                 return self._move(Tensor.to, args[:1], {key: kwargs.get(key) for key in ("device", "dtype")})

@@ -31,10 +31,11 @@ from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.estimating.model_state import ModelState, NoEstimate
 from framecost.bench.estimating.placement import MADE_ON_GPU, FactoryWatcher, Placement, Transfer
 from framecost.bench.estimating.real_values import RealValues
+from framecost.bench.estimating.repeated_layers import RepeatedLayers
 from framecost.bench.estimating.sites import Site, SiteFinder
 from framecost.bench.estimating.syncs import SyncCounter
 from framecost.bench.records.case import Case
-from framecost.bench.workload.build import Workload, build, build_shapes
+from framecost.bench.workload.build import Workload, build, build_shapes, drawing_weights_quickly
 from framecost.bench.workload.call import Call, MarkedTensors, loss_of, storages_in, tensors_in
 from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.layout_copies import leaves_out_copies, skip_copies
@@ -69,11 +70,13 @@ _OPTIMISER_STEPS = {"sgd": _OptimiserStep(passes=8, kernels=3), "adamw": _Optimi
 
 
 class _Options(NamedTuple):
-    """How to replay: the most operators to run, whether to note syncs and sites, and whether to compute values."""
+    """How to replay. `replay_call` describes each."""
 
     most_operators: float
     by_site: bool
     on_values: bool
+    peak_only: bool
+    may_start_late: bool
 
 
 class ReplayTooLongError(Exception):
@@ -103,8 +106,10 @@ class Replay:
     # The copies between the host and the GPU, and the bytes that operators write in the host's memory.
     transfers: list[Transfer] = field(default_factory=list)
     host_bytes: int = 0
-    # The bytes of the layers' plain attributes that stay on the host, though `Workload.held_bytes` counts them.
-    host_attribute_bytes: int = 0
+    # By how much `Workload.held_bytes` overstates what the layers' plain attributes take on the GPU.
+    excess_attribute_bytes: int = 0
+    # Whether any call has added to the tensors that the model holds.
+    state_grew: bool = False
     # The names of any work whose time cannot be estimated.
     unknown: set[str] = field(default_factory=set)
     # Why the weights in the peak are not those of the model's checkpoint, if they are not.
@@ -274,6 +279,9 @@ def _replay_once(
             placement.note_sync = tally.sync_counter.note
             rules.device.note_sync = tally.sync_counter.note
         tally.memory.hold(state.hand_over_kept(), _STATE)
+        # A video-language model is replayed for one call only, so its layers are not wrapped twice.
+        if isinstance(module, VideoLanguage) and options.peak_only:
+            RepeatedLayers(tally.memory).skip_in(module)
         if isinstance(module, VideoLanguage) and case.new_tokens:
             _replay_generation(module, call, case.new_tokens, tally, replay)
         elif train:
@@ -309,7 +317,7 @@ def _replay_once(
         storage.nbytes() for storage in storages_in(call.tensors()) if storage.device.type != "meta"
     )
     replay.peak += Counter({_STATE: state.built_bytes()})
-    replay.host_attribute_bytes = state.host_attribute_bytes()
+    replay.excess_attribute_bytes = state.excess_attribute_bytes()
     _note_work_on_host(replay)
     return replay
 
@@ -323,7 +331,7 @@ def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Pl
         nullcontext(RealValues()) if options.on_values else shapes_only(module, "cpu") as mode,
     ):
         set_training(module, case.mode == "train")
-        state = ModelState(call, placement, meta_weights)
+        state = ModelState(call, placement, meta_weights, may_start_late=options.may_start_late)
         replay_next_call = partial(_replay_once, call, case, rules, mode, state, options)
         replays = [replay_next_call()]
         # A video-language model returns its cache, and keeps none.
@@ -339,6 +347,7 @@ def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Pl
     return replace(
         last,
         peak=highest.peak,
+        state_grew=bool(state.growing_calls()),
         later_gradient_bytes=highest.later_gradient_bytes,
         operators=sum(replay.operators for replay in replays),
     )
@@ -353,18 +362,24 @@ def replay_call(
     most_operators: float = math.inf,
     by_site: bool = False,
     on_values: bool = False,
+    peak_only: bool = False,
+    may_start_late: bool = True,
 ) -> Replay:
     """Replay a call in the case's mode. Its peak leaves out the weights.
 
     `has_flash` says whether the GPU has flash attention. `built_on_gpu` are tensors that the factory put on the GPU.
+    `by_site` notes the syncs and the sites, and `on_values` computes values. With `peak_only`, layers that cannot raise
+    the peak may be skipped, so the kernels are incomplete. `may_start_late` replays further calls of a model that
+    counts its calls, even if its first call keeps nothing.
     """
+    options = _Options(most_operators, by_site, on_values, peak_only, may_start_late)
     rules = CudaRules(has_flash=has_flash)
     refuted: set[Hashable] = set()
     with rules.applied():
         while True:
             placement = Placement(refuted, built_on_gpu)
             rules.device.is_on_host = placement.is_on_host
-            replay = _replay_until_steady(call, case, rules, placement, _Options(most_operators, by_site, on_values))
+            replay = _replay_until_steady(call, case, rules, placement, options)
             if not placement.guessed_wrong:
                 break
     if placement.swaps_layers:
@@ -384,6 +399,8 @@ def replay_case(
     most_operators: float = math.inf,
     by_site: bool = False,
     on_values: bool = False,
+    peak_only: bool = False,
+    may_start_late: bool = True,
 ) -> Replay:
     """Build the case, without values unless `on_values`, and replay it. Its peak includes the weights."""
     device = CudaDevice(is_ampere_or_later=has_flash)
@@ -394,7 +411,8 @@ def replay_case(
         with device.pretended() if is_users else nullcontext():
             if is_users:
                 stack.enter_context(globals_recomputed())
-            with factory if is_users else nullcontext():
+            # A search builds a user's model again for each size, with real weights.
+            with drawing_weights_quickly() if peak_only else nullcontext(), factory if is_users else nullcontext():
                 workload = (build if on_values else build_shapes)(on_the_cpu(case))
         skip_copies(workload.module, leaves_out_copies(case))
         replay = replay_call(
@@ -405,8 +423,10 @@ def replay_case(
             most_operators=most_operators,
             by_site=by_site,
             on_values=on_values,
+            peak_only=peak_only,
+            may_start_late=may_start_late and is_users,
         )
     replay.flash_mattered |= device.capability_was_read
     replay.size_doubt = why_size_is_unknown(workload.module)
-    replay.peak += _weight_bytes(workload) - Counter({MemoryUse("weights"): replay.host_attribute_bytes})
+    replay.peak += _weight_bytes(workload) - Counter({MemoryUse("weights"): replay.excess_attribute_bytes})
     return replay

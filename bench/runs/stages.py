@@ -137,6 +137,9 @@ class Untimed(Stage):
             pipeline.rows[case] = row.but(sources=row.sources | pipeline.sources.describe(case.model, files))
             return self.to_add(case, row, measurement)
         if self.failure_note:
+            # A model on the meta device has no values to run on. The stage that fails its case says so, once.
+            if pipeline.rows[case].built_on_meta and result.status == "unsupported":
+                return []
             return [Outcome(notes=[f"{self.failure_note} {result.cause}"])]
         if self.ends_command(case, result):
             raise refusal(case, result)

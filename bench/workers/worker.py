@@ -82,7 +82,8 @@ def start_server(model_names: Sequence[str] = (), preload: str = "framecost.benc
 
     zoo_modules = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in model_names)]
     # The module `collector` comes first, since it turns garbage collection off to speed up the other imports.
-    multiprocessing.set_forkserver_preload([f"{__package__}.collector", *zoo_modules, _PLAIN_IMPORTS, preload])
+    first_modules = [f"{__package__}.collector", f"{__package__}.import_warnings"]
+    multiprocessing.set_forkserver_preload([*first_modules, *zoo_modules, _PLAIN_IMPORTS, preload])
     _start_resource_tracker()
     _make_folder_for_sockets()
     # The server inherits the blocked SIGINT, so Ctrl-C during its imports cannot make it print a traceback.

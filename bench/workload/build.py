@@ -14,7 +14,7 @@ user asked for, if any. `clip_of` makes its clip, from its `video` if it has one
 import math
 import random
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import Any
@@ -454,13 +454,18 @@ def is_all_ours(case: Case) -> bool:
 
 def _fast_uniform(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """A faster Tensor.uniform_, in which a large weight repeats its first values. That changes no cost of a call."""
-    if weight.numel() <= _DRAWN_ELEMENTS or not weight.is_contiguous():
+    if weight.is_meta or weight.numel() <= _DRAWN_ELEMENTS or not weight.is_contiguous():
         return torch._C.TensorBase.uniform_(weight, *args, **kwargs)
     drawn, *repeats = weight.view(-1).split(_DRAWN_ELEMENTS)
     drawn.uniform_(*args, **kwargs)
     for repeat in repeats:
         repeat.copy_(drawn[: len(repeat)])
     return weight
+
+
+def drawing_weights_quickly() -> AbstractContextManager[None]:
+    """In a `with` block, large weights repeat their first random values, which makes a model quicker to build."""
+    return replacing_uniform(_fast_uniform)
 
 
 def seed_all(seed: int = 0) -> None:
@@ -472,7 +477,7 @@ def seed_all(seed: int = 0) -> None:
 def build(case: Case, seed: int = 0) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
     seed_all(seed)
-    with replacing_uniform(_fast_uniform) if is_all_ours(case) else nullcontext():
+    with drawing_weights_quickly() if is_all_ours(case) else nullcontext():
         return _assemble(case, case.device, real_pixels=True)
 
 

@@ -20,6 +20,7 @@ from framecost.bench.workload.stored_weights import is_wrapper, stored_parts
 
 # A value of these types holds no other values, and its repr describes it fully.
 _LEAF_TYPES = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
+_CONTAINER_TYPES = (dict, list, tuple, deque, set, frozenset)
 # The walk follows this many references from each layer. That is enough to reach the layer's helper objects, and too few
 # to reach loggers, threads and the rest of the program.
 _MAX_DEPTH = 5
@@ -153,10 +154,33 @@ def digest_objects(*values: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def _members_without_copies(value: Any) -> list[Any]:
-    """List a value's members. A scripted or quantised layer gets none, since listing its weights would copy them."""
+def _contents(container: Any) -> list[Any]:
+    """List what a container holds, with each container in it replaced by its own contents, however deep."""
+    contents = []
+    waiting = [container]
+    seen_ids = set()
+    while waiting:
+        value = waiting.pop()
+        if not isinstance(value, _CONTAINER_TYPES):
+            contents.append(value)
+        elif id(value) not in seen_ids:
+            seen_ids.add(id(value))
+            waiting += [*value.keys(), *value.values()] if isinstance(value, dict) else value
+    return contents
+
+
+def _members_with_memory(value: Any) -> list[Any]:
+    """List the values in which an object may hold memory.
+
+    A scripted or quantised layer gets none, since listing its weights would copy them.
+    """
     if isinstance(value, torch.jit.ScriptModule) or (isinstance(value, nn.Module) and quantised_weights(value)):
         return []
+    if isinstance(value, _CONTAINER_TYPES):
+        return _contents(value)
+    # A bound method keeps its object alive.
+    if isinstance(value, MethodType) and _is_user_function(value.__func__):
+        return [value.__self__]
     return _members(value)
 
 
@@ -179,7 +203,7 @@ def _sizes_by_address(arrays: Iterable[Any]) -> dict[int, int]:
 
 def reachable_values(module: nn.Module) -> Iterator[Any]:
     """Yield all that a module holds: in its layers, in their containers and helper objects, and in users' globals."""
-    return _walk(module, _members_without_copies, seen={})
+    return _walk(module, _members_with_memory, seen={})
 
 
 def other_array_bytes(call: Call) -> int:

@@ -231,6 +231,14 @@ def test_a_replayed_batch_has_the_inputs_that_the_processor_makes(folders, famil
     assert replay_case(case).bytes_of("inputs") == sum(tensor.nbytes for tensor in real)
 
 
+def test_skipping_repeated_layers_leaves_the_peak_as_it_is(tmp_path):
+    vision = {"depth": 6, "embed_dim": 32, "hidden_size": 48, "num_heads": 2, "mlp_ratio": 64}
+    case = case_of(tiny_hub.qwen(tmp_path, vision=vision), frames=8, size=56)
+    whole = replay_case(case)
+    skipping = replay_case(case, peak_only=True)
+    assert skipping.peak.total() == whole.peak.total() and skipping.operators < whole.operators
+
+
 def test_a_sliding_window_stops_growing():
     assert Cache([(10, 8, None), (10, 8, 16), (15, 8, 16)]).growth_bytes(100) == 8 * (100 + 5)
 

@@ -1,5 +1,6 @@
 """What is on the GPU: all that a model holds, without what it parks on the host. Sizes are derived from shapes."""
 
+import itertools
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -41,6 +42,14 @@ class Slotted:
     bank: list
 
 
+class Reader:
+    def __init__(self, bank):
+        self.bank = bank
+
+    def read(self):
+        return self.bank
+
+
 def holding(function, held):
     module = Apply(lambda x: function(x, module.held))
     module.held = held
@@ -56,6 +65,9 @@ def holding(function, held):
         (lambda bank: SimpleNamespace(bank=deque(bank)), lambda held: held.bank),
         (lambda bank: [bank, [each[:9] for each in bank]], lambda held: held[0]),
         (Slotted, lambda held: held.bank),
+        (set, list),
+        (lambda bank: Reader(bank).read, lambda held: held()),
+        (lambda bank: {0: [{1: [{2: [{3: bank}]}]}]}, lambda held: []),
         (list, lambda held: []),
     ],
 )
@@ -94,6 +106,7 @@ def test_a_bank_that_is_fetched_in_parts_is_where_the_factory_put_it(own_case, a
     "park",
     [
         lambda x: x.cpu(),
+        lambda x: x.type(torch.FloatTensor),
         lambda x: x.to("cpu", non_blocking=True),
         lambda x: x.to(device=torch.device("cpu")),
         lambda x: torch.empty(x.shape).copy_(x),
@@ -215,6 +228,34 @@ class Remembering(nn.Module):
 def test_a_model_that_grows_on_the_gpu_with_its_calls_does_not_fit(own_case, keep, every, fits):
     (estimate,) = estimate_case(own_case(lambda: Remembering(keep, every)), gpus_named(["h100"])).estimates
     assert estimate.fits is fits and (estimate.memory_mb is not None) == fits
+
+
+def keeping_every(period, bank):
+    """A model that keeps a tensor in every `period`th call, and none in its first."""
+    calls = itertools.count(1)
+    return Apply(lambda x: bank.append(x.sin()) if next(calls) % period == 0 else None)
+
+
+@pytest.mark.parametrize("period", [2, 16])
+def test_a_bank_that_starts_in_a_later_call_counts(period):
+    # The new tensor is made before the oldest of the three is dropped.
+    assert replayed(keeping_every(period, deque(maxlen=3))).peak.total() == (1 + 3 + 1) * TENSOR
+    with pytest.raises(NoEstimate):
+        replayed(keeping_every(period, []))
+
+
+def test_the_largest_batch_allows_for_a_bank_that_starts_late(own_case):
+    (estimate,) = estimate_case(
+        own_case(lambda: keeping_every(2, deque(maxlen=3)), size=512), gpus_named(["t4"])
+    ).estimates
+    batch = (15360 * 2**20 - 1e9) / 1.2 / (5 * 3 * 8 * 512**2 * 4)
+    assert batch / 1.03 <= estimate.largest_batch <= batch
+
+
+@pytest.mark.parametrize("view", [lambda bank: bank[0], lambda bank: bank.expand(9, -1, -1, -1)])
+def test_an_attribute_takes_the_bytes_of_its_storage(own_case, view):
+    case = own_case(lambda: holding(lambda x, held: x + held.sum(), view(torch.zeros(3, ROWS, WIDTH))))
+    assert replay_case(case).bytes_of("weights", "state") == 3 * TENSOR
 
 
 def test_the_manuals_fine_tuning_is_estimated_as_torch_allocates_it(own_case):

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch import nn
 from framecost.bench.estimating import limits
 from framecost.bench.estimating.capacity import Search, Trial
 from framecost.bench.estimating.estimate import estimate_case
+from framecost.bench.estimating.side_by_side import side_by_side
+from framecost.bench.host import system
 from framecost.bench.planning.gpus import gpus_named
 
 MEMORIES = [10e3, 14e3, 23e3, 39e3, 78e3, 138e3]
@@ -120,6 +123,14 @@ def test_a_models_own_limits_are_exact(own_case, longest):
     (found,) = estimate_case(own_case(lambda: Apply(forward)), T4).estimates
     assert (found.largest_batch, found.most_frames) == (1, longest)
     assert found.limited_by == {"largest_batch": "model", "most_frames": "model"}
+
+
+@pytest.mark.skipif(not system.IS_LINUX, reason="Only Linux forks.")
+def test_the_second_search_runs_in_another_process_or_else_in_this_one():
+    here = os.getpid()
+    first, second = side_by_side(os.getpid, os.getpid)
+    assert first == here != second
+    assert side_by_side(lambda: 1, lambda: 2 if os.getpid() == here else os._exit(1)) == (1, 2)
 
 
 def test_the_command_shows_its_progress_and_what_limits_each_size(cli):

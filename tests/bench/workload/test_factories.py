@@ -81,6 +81,13 @@ def test_a_model_on_the_meta_device_shows_its_layout(own_case):
     assert expected_layout(case, *create(case)) == "BTCHW"
 
 
+@pytest.mark.slow
+def test_a_run_on_the_meta_device_is_refused_once(cli):
+    write({"net.py": "import torch\ndef build(): return torch.nn.Conv3d(3, 4, 1, device='meta')"})
+    done = cli("run", "net.py:build", "--effort", "quick", "--threads", "1", "--size", "16")
+    assert done.status == 1 and done.err.count("meta device") == 1
+
+
 def test_whatever_needs_values_refuses_the_meta_device(own_case):
     make = on_meta(lambda: nn.Conv3d(3, 4, 1))
     with pytest.raises(UnsupportedError, match="meta device"):
