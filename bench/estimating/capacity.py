@@ -187,7 +187,8 @@ class Search:
             guess = self._guess_between(best, too_large[0], memory, high)
         else:
             guess = self._guess_beyond(fitting, memory)
-            if not too_large and guess >= self._most:
+            # A slow replay waits until the largest quick one has given a better line, which may make it needless.
+            if not too_large and (guess >= self._most or best < self._quick_size < guess):
                 guess = self._quick_size
             elif too_large and guess >= too_large[0]:
                 if self._known[too_large[0]].doubt:
