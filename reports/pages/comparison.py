@@ -159,6 +159,9 @@ def _paper_notes(records: Sequence[Record]) -> str:
         f"The backbone is {backbone}.": backbone is not None and not other_backbones,
         f"Added time is over {baselines} on the same input, with its 95% interval.": baselines,
         "≥ leaves out some of the work.": any(record.uncounted for record in records),
+        "A video generator's row is one call on the latent of such a clip, not all its steps.": any(
+            record.latent for record in records
+        ),
         "† is reconstructed from the paper.": any(record.is_reconstruction() for record in records),
         f"{without_flow} leave out optical flow.": any(
             record.flow_ms or "two-stream" in record.model for record in records

@@ -41,7 +41,7 @@ def _input_text(record: Record) -> str:
         verb = "read"
     elif record.latent:
         shapes = [record.latent]
-        details = ["the latent of a {} x {} x {} video".format(record.frames, *record.sides())]
+        details = ["the latent of {} frames of {} x {}".format(record.frames, *record.sides())]
         verb = "read"
     else:
         shapes = [list(record.clip_shape())]
