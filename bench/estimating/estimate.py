@@ -74,6 +74,7 @@ def exact_figures_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
     return GpuEstimate(
         gpu=gpu.name,
         memory_mb=replay.peak.total() / 1e6,
+        # The GPU needs more than the tensors' peak: the allocator's gaps, cuDNN's workspace and the CUDA context.
         needed_mb=needed_bytes(replay) / 1e6,
         capacity_mb=_capacity_bytes(gpu) / 1e6,
         fits=needed_bytes(replay) <= _capacity_bytes(gpu),
@@ -155,7 +156,10 @@ def _estimates_of_group(case: Case, group: ReplayedGroup) -> Estimated:
     """Estimate the case on GPUs that would all run the same operators."""
     gpus, has_flash, outcome = group
     if not isinstance(outcome, Replay):
-        return _withheld(why_replay_failed(outcome), gpus, fits=False if isinstance(outcome, GrowingState) else None)
+        # A model that keeps more memory with every call fills any GPU in the end. After other failures it is unknown.
+        keeps_growing = isinstance(outcome, GrowingState)
+        return _withheld(why_replay_failed(outcome), gpus, fits=False if keeps_growing else None)
+    # This says why the replayed weights may differ in size from the checkpoint's, as for an unknown quantisation.
     if outcome.size_doubt:
         return _withheld(outcome.size_doubt, gpus)
     if outcome.values_needed_at:

@@ -51,8 +51,9 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     missing = {}
     for pattern in patterns:
         try:
-            # This imports the pattern's models in this process. A user's model is built once with the suite's first
-            # values, and again with each later text value, which may make it read other files.
+            # This imports the pattern's models in this process, and builds a user's model with the suite's first values.
+            # An option that is a string may name a module for the factory to import. So the model is built again with
+            # each further string of such an option, and `audit` then sees every import.
             resolved = resolve_here(pattern, first_request(suite), later_text_values(suite))
             entries |= {entry.name: entry for entry in resolved}
         except InputError as error:
@@ -73,6 +74,8 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
 
     def as_asked(case: Case) -> dict[str, Any]:
         """The case with every option that was asked for, and without defaults, which may differ on the other side."""
+        # A case omits an option that is at its default. Such an option's value is taken from the entry, which holds
+        # the defaults, and `case.options` then overrides those that differ.
         given_options = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
         classes = case.classes if suite.values_on("classes") else None
         return case.but(options=given_options | case.options, classes=classes).model_dump()
