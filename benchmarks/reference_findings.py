@@ -23,6 +23,7 @@ from framecost.reports.pages.movement import shift_findings
 from framecost.reports.pages.published import printed_findings
 from framecost.reports.pages.tasks import task_findings
 from framecost.reports.sections import claims, crossovers, findings, runtimes
+from framecost.reports.sections.sparse_attention import sparse_attention_findings
 from framecost.reports.sections.speedups import speedup_findings, speedups_of
 
 Records = Sequence[Record]
@@ -112,6 +113,10 @@ def linear_against_joint(records: Records) -> list[str]:
             f"{speedup} times the speed, in {number(own[-1].peak_memory_mb)} MB."
         )
     return found
+
+
+def sparse_against_dense(records: Records) -> list[str]:
+    return sparse_attention_findings(records, Axes(records))
 
 
 def at_each_length(records: Records) -> list[str]:
@@ -204,6 +209,7 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("frames", divided_against_joint),
     ],
     "Long clips": [("lengths", at_each_length), ("long", linear_against_joint), ("videomamba", videomambas_claim)],
+    "Sparse attention": [("sparse", sparse_against_dense)],
     "Estimates for GPUs": [("gpus", on_gpus)],
     "Runtimes": [("runtimes", runtimes.runtime_findings)],
     "What the cost buys": [("tasks", task_findings), ("pans", pans)],
@@ -213,5 +219,6 @@ PICTURES = {
     "What each approach costs": ["modern/added-to-baseline", "paper/frames-seen"],
     "Where operations mislead about time": ["published/latency-against-macs"],
     "Long clips": ["long/against-T-1"],
+    "Sparse attention": ["sparse/against-T-1"],
     "What the cost buys": ["tasks/tasks"],
 }

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import framecost
+from framecost.bench.host.memory import keep_pages
 
 TARGET = 2
 DENSE = "attention-joint"
@@ -65,6 +66,8 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; set OMP_NUM_THREADS=1 with it")
     arguments = parser.parse_args()
+    # As when framecost times a model, freed memory is used again, so that page faults are no part of a time.
+    keep_pages()
     clock = time.process_time if arguments.cpu_time else time.perf_counter
 
     calls = {name: bare_attention(name, arguments) for name in [DENSE, *arguments.models]}

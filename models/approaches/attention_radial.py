@@ -143,7 +143,7 @@ def attention_radial(
     size: Size,
     classes: int,
     backbone: ViTName = "vit-s16",
-    segment: Count = 64,
+    segment: Count = 128,
     blocks: Count | None = None,
 ) -> RadialViT:
     """Attend to the first frame, and to a window in space that halves as the distance in time doubles."""

@@ -29,6 +29,7 @@ from framecost.reports.sections.live_streams import STREAM_METHOD, live_table, s
 from framecost.reports.sections.page import page
 from framecost.reports.sections.prediction import prediction_section
 from framecost.reports.sections.scaling import SYMBOLS, exponents_section, growth_findings, scaling_section
+from framecost.reports.sections.sparse_attention import sparse_attention_findings
 from framecost.reports.sections.speedups import (
     Speedup,
     machine_findings,
@@ -297,6 +298,7 @@ def _findings(sweep: _Sweep) -> list[str]:
     lines = [*sweep.cameras.findings(), *sweep.budget.findings(sweep.fits), *stream_findings(records, axes)]
     if not lines:
         lines += sweep.block_scaling.findings() or _users_model_finding(sweep)
+    lines += sparse_attention_findings(records, axes)
     lines += accuracy.front_findings(accuracy.supplied(records))
     if "machine" in axes.shared:
         lines += machine_findings(records, axes)

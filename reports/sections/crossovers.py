@@ -36,10 +36,14 @@ class Crossing(NamedTuple):
     # The values of T at which the first model clearly costs more, and those at which it clearly costs less.
     costlier: list[int]
     cheaper: list[int]
-    # Whether both models have the metric at any T.
-    is_compared: bool
+    # The values of T at which both models have the metric.
+    compared: list[int]
     # For macs only: the smallest T from which the first model has fewer, if that is known or can be interpolated.
     first: int | None = None
+
+    @property
+    def is_compared(self) -> bool:
+        return bool(self.compared)
 
     def bracket(self) -> tuple[int, int] | None:
         """The last T at which the first model costs more, and the next at which it costs less, if both exist."""
@@ -100,18 +104,18 @@ def _first_with_fewer_macs(pairs: Pairs, before: int, after: int) -> int | None:
     return after
 
 
-def crossing(pairs: Pairs, metric: Metric) -> Crossing:
-    """Compare two models in one metric at each T."""
+def crossing(pairs: Pairs, metric: Metric, margin: float = 0) -> Crossing:
+    """Compare two models in one metric at each T. A ratio within `margin` of 1 is a tie, however precise it is."""
     # A sign is 1 if the first model clearly costs more, -1 if it clearly costs less, and otherwise 0.
     signs = {}
     for first, second in pairs:
         if metric is LATENCY and not (cells.can_be_explained(first) and cells.can_be_explained(second)):
             continue
         if comparison := compare(first, second, metric):
-            signs[first.frames] = comparison.sign
+            signs[first.frames] = comparison.sign if abs(comparison.ratio - 1) >= margin else 0
     costlier = [frames for frames, sign in signs.items() if sign == 1]
     cheaper = [frames for frames, sign in signs.items() if sign == -1]
-    measured = Crossing(costlier, cheaper, is_compared=bool(signs))
+    measured = Crossing(costlier, cheaper, compared=list(signs))
     bracket = measured.bracket()
     if bracket is None or metric is not MACS:
         return measured

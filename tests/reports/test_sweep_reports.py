@@ -78,6 +78,25 @@ def test_the_crossover_by_macs_and_by_the_clock():
     assert row[3:5] == ["between T=8 and 16; from 11 by interpolation", "between T=8 and 32"]
 
 
+def test_sparse_attention_wins_from_the_length_after_which_it_always_does():
+    def rows(model, times, megabytes, **fields):
+        figures = zip((2, 4, 8, 16), times, megabytes, strict=True)
+        return [timed(model, t, t, ms, peak_memory_mb=mb, size=224, **fields) for t, ms, mb in figures]
+
+    dense = rows("attention-joint", (10, 20, 40, 100), (50, 60, 80, 120))
+    unfused = rows("attention-joint", (90, 90, 90, 900), (90, 90, 90, 900), options={"fused": False})
+    # Its lead at T=2 does not last, since at T=4 it only ties.
+    tile = rows("attention-tile", (5, 20, 30, 50), (50, 60, 90, 150))
+    radial = rows("attention-radial", (20, 30, 50, 100), (40, 50, 60, 60))
+    chunks = rows("attention-chunk-causal", (5, 9, 20, 40), (48, 57, 76, 114))
+    found = report_of(join({"": tile + radial + chunks + dense + unfused}), View()).findings
+    of_tile, of_radial, of_chunks = (next(f for f in found if name in f) for name in ("-tile", "-radial", "-chunk"))
+    assert "wins in time from 1,568 tokens (T=8; not at 784), and loses in memory even at 3,136" in of_tile
+    assert re.search(r"0\.50.* times the time and 1\.25 times the memory", of_tile)
+    assert "ties in time even at 3,136 tokens, and wins in memory from 392 tokens" in of_radial
+    assert "wins in time from 392 tokens" in of_chunks and "within 10% in memory" in of_chunks
+
+
 def test_divided_overtakes_joint_where_the_formulas_say(cli):
     cli("run", "attention-joint", "attention-divided", "--frames", "4,8,32", "--counts-only", "--out", "out")
     n, d = 49, 384
