@@ -242,12 +242,21 @@ def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
                     attributes[name] = fakes[id(tensor)]  # type: ignore[assignment]
 
 
+def start_autograd() -> None:
+    """Run a tiny backward pass. The first in a process starts a thread for each accelerator that torch sees."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).backward()  # type: ignore[no-untyped-call]
+
+
 @contextmanager
 def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
     """Prepare the module to run without values, and yield the mode under which to call it.
 
     The module's meta tensors are swapped for fake ones, and the caller must restore the module afterwards.
     """
+    # Fake tensors make torch see a GPU where there is none. A thread for it would keep autograd out of forked children.
+    if not torch.accelerator.is_available():
+        start_autograd()
     # Fake tensors log a traceback for every shape error before raising it.
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled = logger.disabled

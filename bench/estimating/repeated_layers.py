@@ -44,7 +44,7 @@ class RepeatedLayers:
         for layer, own_settings in settings.items():
             vars(layer)["forward"] = partial(self._run, layer.forward, own_settings)
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> tuple[Any, ...]:
         """Describe a value, so that two with one description lead to the same operators."""
         if isinstance(value, _PLAIN_TYPES):
             return type(value), value

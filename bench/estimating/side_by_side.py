@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from framecost.bench.counting.dispatch import start_autograd
 from framecost.bench.host import system
 
 Result = TypeVar("Result")
@@ -27,8 +28,10 @@ def side_by_side(first: Callable[[], Result], second: Callable[[], Result]) -> t
     def send_second() -> None:
         # OpenMP's threads do not survive a fork, and waiting for them would hang.
         torch.set_num_threads(1)
-        # The parent meets the same error when it runs the function itself.
+        # After any error here, the parent runs the function itself.
         with suppress(Exception):
+            # If the parent's autograd has started threads, this raises. A search would blame that error on the model.
+            start_autograd()
             sender.send(second())
 
     # The child stays in the worker's process group, and so is killed with the worker.

@@ -133,6 +133,13 @@ def test_the_second_search_runs_in_another_process_or_else_in_this_one():
     assert side_by_side(lambda: 1, lambda: 2 if os.getpid() == here else os._exit(1)) == (1, 2)
 
 
+def test_a_registered_model_in_training_gets_both_limits_from_a_worker(cli):
+    # With two cores, the frames are searched in a forked process, where a backward pass must still run.
+    done = cli("count", "pool-avg", "--gpu", "t4", "--mode", "train", "--json")
+    (stored,) = json.loads(done.out)["estimates"]
+    assert stored["limited_by"] == {"largest_batch": "memory", "most_frames": "memory"}
+
+
 def test_the_command_shows_its_progress_and_what_limits_each_size(cli):
     net = "import torch\nclass Net(torch.nn.Module):\n  def forward(self, x):\n    assert len(x) == 1\n    return -x"
     write({"net.py": net + "\ndef build(): return Net()"})
