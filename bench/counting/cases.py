@@ -19,12 +19,13 @@ import torch
 
 from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
 from framecost.bench.counting.equal_work import find_unequal_call, work_of
+from framecost.bench.counting.flex_attention import UnknownBlockMaskError
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
 from framecost.bench.host.user_code import as_input_error, describe, is_our_refusal, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.language import StageCost
-from framecost.bench.records.measurements import Counts, FvcoreCount
+from framecost.bench.records.measurements import FLEX_KERNEL, Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, is_all_ours, seed_all
 from framecost.bench.workload.call import Call, training_step
@@ -212,6 +213,8 @@ def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
         if is_our_refusal(error):
             raise
         if workload is not None and is_built_by_user(case) and is_on_meta(workload.module):
+            if isinstance(error, UnknownBlockMaskError):
+                raise Uncountable(str(error), workload) from error
             inputs, general_hint = _describe_inputs(case, workload)
             suggestion = _suggest_flags(case) if suggest_flags and not workload.own_inputs else None
             with as_input_error(f"{case.model} rejected {inputs}", suggestion or f"{general_hint} {_META_HINT}"):
@@ -373,11 +376,13 @@ def _onnx_counts(case: Case) -> Counts:
     return counts.but(estimated_memory_mb=held_mb)
 
 
-def _stands_in_for(workload: Workload) -> str | None:
-    """Name the custom kernel, such as Mamba's fused scan, that a layer of ours only imitates in plain torch.
+def _stands_in_for(case: Case, workload: Workload, cost: Cost) -> str | None:
+    """Name the kernel, such as Mamba's fused scan, that the model only imitates in plain torch, if there is one.
 
-    Such a layer holds that name in its attribute `stands_in_for`. The result is None if the model has no such layer.
+    A layer of ours holds that name in its attribute `stands_in_for`.
     """
+    if cost._has_unfused_flex and case.optimize != "compile":
+        return FLEX_KERNEL
     return next(filter(None, (getattr(layer, "stands_in_for", None) for layer in workload.module.modules())), None)
 
 
@@ -437,7 +442,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         uncounted=list(cost.uncounted),
         # This is "shapes" or "running".
         counted_by=cost.counted_by,
-        stands_in_for=_stands_in_for(workload),
+        stands_in_for=_stands_in_for(case, workload, cost),
         by_module=cost.by_module if by == "module" else None,
         by_operator=cost.by_operator if by == "operator" else None,
     )

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from framecost.bench.counting.dispatch import shapes_only
+from framecost.bench.counting.flex_attention import FLEX_ATTENTION, UnknownBlockMaskError
 from framecost.bench.counting.memory import LiveMemory
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.records.measurements import OUTSIDE_TORCH
@@ -48,6 +49,8 @@ class Cost:
     _backward_macs: int = field(repr=False)
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
     _reads_random_numbers: bool = field(repr=False, compare=False)
+    # Whether the model calls flex_attention without torch.compile.
+    _has_unfused_flex: bool = field(repr=False, compare=False)
     # The memory that tensors held during the call, from which its peak is estimated.
     _memory: LiveMemory = field(repr=False, compare=False)
     # The size of a video-language model's key-value cache after the call.
@@ -88,6 +91,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         _cache=tally.cache,
         _backward_macs=tally.backward_macs,
         _reads_random_numbers=tally.reads_random_numbers,
+        _has_unfused_flex=tally.has_unfused_flex,
         _memory=tally.memory,
         by_operator={
             name: {quantity: amounts[quantity] for quantity in ("calls", "macs", "bytes_moved")}
@@ -149,6 +153,8 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
         # The check below warns of fake results that are still alive. The model may have put some into a list among its
         # arguments, which is harmless, so the arguments are freed first.
         del faked
+    if FLEX_ATTENTION in tally.uncounted:
+        raise UnknownBlockMaskError
     if not train and mode.has_live_results():
         warnings.warn(
             "The model or one of its hooks kept a tensor from the count, outside the module. That tensor has "

@@ -4,6 +4,7 @@ While a `TorchDispatchMode` is entered, torch calls its `__torch_dispatch__` in 
 given the operator as `func`, and the subclasses of Tensor among its arguments as `types`.
 """
 
+import copy
 import gc
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,11 +19,13 @@ from torch._C import DispatchKey
 from torch._functorch import config as functorch_config
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nn.attention.flex_attention import BlockMask
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from framecost.bench.counting.known_results import KnownResults
 from framecost.bench.counting.quantised import prepare_bitsandbytes, prepare_layerwise_casting
-from framecost.bench.workload.call import map_tensors, tensors_in
+from framecost.bench.workload.block_masks import has_values
+from framecost.bench.workload.call import MarkedTensors, map_tensors, tensors_in
 from framecost.bench.workload.holdings import stored_tensors_of, tensors_of
 from framecost.bench.workload.stored_weights import is_wrapper
 
@@ -78,11 +81,8 @@ class OperatorWatcher(BaseDispatchMode):
             kwargs = {}
         run = partial(func, *args, **kwargs)
         if isinstance(func, HigherOrderOperator):
-            # These have no schema to name their arguments. Only flex_attention has a formula that needs the names.
-            arguments = {}
-            if func.name() == "flex_attention":
-                arguments = dict(zip(("query", "key", "value"), args, strict=False))
-            return self.watch(f"higher_order::{func.name()}", arguments, run)
+            # These have no schema to name their arguments.
+            return self.watch(f"higher_order::{func.name()}", {}, run)
         if _has_wrapper(types):
             return NotImplemented
         # Operators in "prim" only ask for a tensor's device or layout.
@@ -130,6 +130,8 @@ class ShapesOnly(BaseDispatchMode):
         # that no other storage can get its id.
         self._opaque_storages: dict[int, torch.UntypedStorage] = {}
         self._make_opaque(stored_tensors_of(module))
+        # These are the real tensors that the model meant to write fake values into.
+        self.stale = MarkedTensors()
 
     def _make_opaque(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -182,6 +184,7 @@ class ShapesOnly(BaseDispatchMode):
         for argument in func._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 written = tensors_in(arguments.get(argument.name))
+                self.stale.add(written)
                 self._make_opaque(tensor for tensor in written if not isinstance(tensor, FakeTensor))
 
     def __torch_dispatch__(
@@ -227,6 +230,12 @@ class ShapesOnly(BaseDispatchMode):
         return result
 
 
+def has_true_values(tensor: Tensor) -> bool:
+    """Whether a tensor holds the values that it would hold in a real run."""
+    modes = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, ShapesOnly))
+    return has_values(tensor) and not any(mode.stale.contains_any(tensor) for mode in modes)
+
+
 def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
     """Swap each of the module's tensors on the meta device for a fake one. Tied weights stay tied."""
     # A wrapper stays, since it would lose its operators. Its parts are made fake when those operators use them.
@@ -240,6 +249,10 @@ def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
             for name, tensor in list(attributes.items()):
                 if id(tensor) in fakes:
                     attributes[name] = fakes[id(tensor)]  # type: ignore[assignment]
+        for name, mask in list(vars(layer).items()):
+            if isinstance(mask, BlockMask) and mask.kv_indices.is_meta:
+                vars(layer)[name] = copy.copy(mask)
+                vars(vars(layer)[name]).update(map_tensors(mode.fake, vars(mask)))
 
 
 def start_autograd() -> None:

@@ -13,6 +13,12 @@ from typing import Any
 
 from torch import Tag, Tensor, nn
 
+from framecost.bench.counting.flex_attention import (
+    FLEX_ATTENTION,
+    FLEX_ATTENTION_BACKWARD,
+    flex_backward_macs,
+    flex_macs,
+)
 from framecost.bench.counting.quantised import QUANTISED_PRODUCTS, only_converts, product_macs
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
@@ -166,13 +172,12 @@ _QUANTISED_FORMULAS = {
 
 
 # The kernels that run scaled_dot_product_attention or flex_attention as a single operator.
-# `OperatorWatcher` reports an operator that takes functions, as the latter does, in the namespace "higher_order".
 _FUSED_ATTENTION = _same_formula(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
     attention,
-) | {"higher_order::flex_attention": attention}
+) | {FLEX_ATTENTION: flex_macs}
 # These count only attention's own two products, the scores and the weighted sums, and leave out any projections.
 ATTENTION_FORMULAS = _FUSED_ATTENTION | _same_formula(
     "_native_multi_head_attention _transformer_encoder_layer_fwd", _multi_head_products
@@ -284,6 +289,7 @@ BACKWARD_FORMULAS: dict[str, Formula] = {
         _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
         lambda arguments, result: 2 * attention(arguments, result),
     ),
+    FLEX_ATTENTION_BACKWARD: flex_backward_macs,
     # This operator numbers the two weights from 1, where the forward operator numbers them from 0.
     **_same_formula(
         "mkldnn_rnn_layer_backward",

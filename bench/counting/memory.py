@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framecost.bench.counting.flex_attention import FLEX_ATTENTION, unfused_scratch
 from framecost.bench.counting.formulas import bytes_written
 from framecost.bench.counting.quantised import cpu_product_scratch
 from framecost.bench.workload.call import storages_in
@@ -51,7 +52,9 @@ def _onednn_copy_bytes(tensor: torch.Tensor) -> int:
 
 
 def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
-    """The scratch space of a convolution or a quantised product on the CPU. Any other operator's is taken to be 0."""
+    """The scratch space of a convolution, a quantised product or flex_attention on the CPU. Any other has none."""
+    if name == FLEX_ATTENTION:
+        return unfused_scratch(arguments)
     if name not in ("aten::convolution", "aten::convolution_backward"):
         return cpu_product_scratch(name, arguments, result)
     features = arguments["input"]

@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.counting.dispatch import OperatorWatcher, has_true_values
+from framecost.bench.counting.flex_attention import FLEX_ATTENTION, flex_attention_as_fused
 from framecost.bench.counting.formulas import (
     ATTENTION_FORMULAS,
     BACKWARD_FORMULAS,
@@ -166,6 +167,8 @@ class Tally(OperatorWatcher):
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         # The names of any work that may hold macs, and that has no formula.
         self.uncounted: set[str] = set()
+        # Whether the model calls flex_attention without torch.compile, so that a real call computes every score.
+        self.has_unfused_flex = False
         self.memory = LiveMemory()
         # The size of a video-language model's key-value cache, which the caller sets after the call.
         self.cache: Cache | None = None
@@ -312,6 +315,9 @@ class Tally(OperatorWatcher):
         result = run()
         self.note_memory(name, arguments, run, result)
         self.note_randomness(name, run)
+        # A backward pass may repeat a compiled call outside its wrapper, so only the forward pass tells.
+        if name == FLEX_ATTENTION and torch._C._current_autograd_node() is None:
+            self.has_unfused_flex |= not arguments["is_compiled"]
         # Our Mamba layers have custom operators, which have no macs. ELEMENTWISE_OPERATORS holds a formula for each
         # one's elementwise operations.
         if name in ELEMENTWISE_OPERATORS:
@@ -402,6 +408,7 @@ def tallying(module: nn.Module, make_tally: Callable[[nn.Module], TallyType]) ->
         }
         stack.enter_context(replacing_forwards(forwards))
         stack.enter_context(noticing_other_threads(lambda: tally.note_uncounted(_OTHER_THREADS)))
+        stack.enter_context(flex_attention_as_fused(has_true_values))
         # Compiled modules are run eagerly, because their fused kernels would not be seen.
         with uncompiled(), warnings.catch_warnings(action="ignore"), _FunctionWatcher(tally), tally:
             random_state_before = _random_state()

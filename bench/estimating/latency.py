@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from framecost.bench.counting.flex_attention import FLEX_ATTENTION
 from framecost.bench.counting.formulas import bytes_read, bytes_written
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.measurement import Interval
@@ -146,6 +147,8 @@ def kernel_of(name: str, arguments: Mapping[str, Any], result: Any, macs: int, *
     # Only convolutions have an argument named "groups".
     if "groups" in arguments:
         kind, macs = _convolution(arguments, macs)
+    elif name.startswith(FLEX_ATTENTION):
+        kind = "flex attention"
     else:
         kind = "attention" if "attention" in name else "product"
 
@@ -213,7 +216,7 @@ def _is_unconfirmed(kernel: Kernel) -> bool:
     The published times are for 2D networks in half precision. Those networks include depthwise convolutions, and
     kernels without macs.
     """
-    if kernel.kind.startswith(("3D", RECURRENT_STEP)):
+    if kernel.kind.startswith(("3D", "flex", RECURRENT_STEP)):
         return True
     return kernel.macs > 0 and kernel.precision != "half" and "depthwise" not in kernel.kind
 

@@ -21,6 +21,7 @@ from framecost.bench.estimating.replay import Replay, ReplayTooLongError
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
+from framecost.bench.workload.block_masks import leaving_masks_unevaluated
 from framecost.errors import ContextError, FixedInputsError
 
 # The driver, the CUDA context and the libraries take this much of a GPU's memory.
@@ -129,7 +130,8 @@ class _AxisReplays:
         if self._predicted(size, lambda replay: replay.real_bytes) > most_real_bytes:
             return Trial(doubt=_TOO_LARGE_HERE)
         try:
-            replay = self._replay(self._case.but(**{self._axis: size}), most_operators=most_operators)
+            with leaving_masks_unevaluated():
+                replay = self._replay(self._case.but(**{self._axis: size}), most_operators=most_operators)
         except ReplayTooLongError:
             self._operators_left -= most_operators - case_operators
             return Trial(doubt=_TOO_MANY_OPERATORS)

@@ -26,6 +26,8 @@ WHOLE_CALLS = "whole calls"
 SHARED_LAYERS = "shared layers"
 # How `Setup.backend` describes an allocator that never returns freed memory to the system.
 KEEPS_PAGES = "glibc, keeping its pages"
+# The value of `Counts.stands_in_for` for a model that calls flex_attention without torch.compile.
+FLEX_KERNEL = "flex_attention's compiled kernel"
 # The item in `Counts.uncounted` for work that runs in no operator of torch's.
 OUTSIDE_TORCH = "work outside torch"
 # A claim holds approximately if the measured value is within this share of the expected one.

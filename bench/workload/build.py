@@ -27,6 +27,7 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.block_layouts import set_up_blocks
+from framecost.bench.workload.block_masks import building_masks_in_parts
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
 from framecost.bench.workload.holdings import (
@@ -153,7 +154,8 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     if entry.is_graph:
         settings["layout"] = case.layout
     # A factory returns a module, or a tuple of a module and its inputs. `own_call` is the call on those inputs, if any.
-    module, own_call = unpack(case.model, entry.build(**settings | case.options))
+    with building_masks_in_parts():
+        module, own_call = unpack(case.model, entry.build(**settings | case.options))
     if case.weights and not pretrained_source:
         load_weights(module, case.weights)
     set_training(module, False)
@@ -489,7 +491,9 @@ def build_shapes(case: Case) -> Workload:
     """
     if lookup(case.model).origin == "user":
         seed_all()
-        return _assemble(case, case.device, real_pixels=case.mode == "stream")
+        # A factory may compile `create_block_mask`, which would take longer than the whole count.
+        with torch.compiler.set_stance("force_eager"):
+            return _assemble(case, case.device, real_pixels=case.mode == "stream")
     with torch.device("meta"):
         return _assemble(case, "meta", real_pixels=False)
 

@@ -93,6 +93,13 @@ def replacing_cuda_functions(functions: Mapping[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
+def replacing_flex_attention(**parts: Any) -> Iterator[None]:
+    """Replace globals of torch's module for flex_attention. No mode is shown the call that makes a block mask."""
+    with patch.multiple("torch.nn.attention.flex_attention", **parts):
+        yield
+
+
+@contextmanager
 def replacing_named_devices(replace: Callable[[Any], Any]) -> Iterator[None]:
     """Replace the device that is given to `torch.Generator` or as `torch.load`'s map_location. No mode sees those."""
     plain_generator = torch.Generator

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from framecost.axes import AXES, axes_of
 from framecost.bench.records.measurement import Interval
-from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH, SHARED_LAYERS, SLICES
+from framecost.bench.records.measurements import FLEX_KERNEL, KEEPS_PAGES, OUTSIDE_TORCH, SHARED_LAYERS, SLICES
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data.comparing import crosses_rounds
 from framecost.reports.data.figures import change, share
@@ -149,8 +149,11 @@ def mark_notes(records: Sequence[Record]) -> str:
         notes.append("A block's figures leave out the backbone's copies to its layout and back.")
     if any(record.launch_bound for record in records):
         notes.append("Launch-bound: the GPU waits for Python in over a fifth of the call.")
-    if kernels := distinct(record.stands_in_for for record in records if record.stands_in_for and record.latency_ms):
-        notes.append(f"Stand-in: the time is that of our plain torch code in the place of {kernels}.")
+    kernels = [record.stands_in_for for record in records if record.stands_in_for and record.latency_ms]
+    if of_ours := distinct(kernel for kernel in kernels if kernel != FLEX_KERNEL):
+        notes.append(f"Stand-in: the time is that of our plain torch code in the place of {of_ours}.")
+    if FLEX_KERNEL in kernels:
+        notes.append("Stand-in: the time is that of flex_attention without its compiled kernel.")
     return sentences(*notes)
 
 
@@ -192,6 +195,11 @@ def _problems_of_row(record: Record) -> list[str]:
     notes += record.doubts.values()
     if record.ratio_method == SHARED_LAYERS and record.latency_ratio is not None:
         notes.append(shared_layers_note(record.whole_call_ratio, record.whole_call_interval))
+    if record.stands_in_for == FLEX_KERNEL:
+        notes.append(
+            "It calls flex_attention uncompiled, which computes and stores every score. Its macs and any GPU estimate "
+            "are those of the compiled kernel. To run that, call torch.compile(flex_attention)."
+        )
     # `uncounted` lists the operators that have no formula for their macs, and OUTSIDE_TORCH for another library's work.
     if OUTSIDE_TORCH in record.uncounted:
         works = f"spends {share(record.outside_torch_share)} of its time" if record.outside_torch_share else "works"
