@@ -24,7 +24,7 @@ from framecost.bench.workload.torch_patches import replacing_flex_attention
 # An unevaluated mask gives this as the number of blocks in each row. It survives when the mask is copied.
 UNEVALUATED = -1
 # A mask_mod is run on about this many pairs at once, which fit in a processor's cache.
-_PAIRS_AT_ONCE = 2**19
+_PAIRS_AT_ONCE = 2**20
 # A mask of up to this many pairs takes milliseconds, so it is evaluated even where only its size matters.
 _FEW_PAIRS = 2**24
 # A model may make the same mask in each layer and each call, so the blocks of this many masks are remembered.
@@ -135,7 +135,8 @@ def _block_mask(blocks: Any, mask_mod: Mod, lengths: tuple[int, int], *block_siz
     for sides in [(rows, columns)] * 2 + [(columns, rows)] * 2:
         lists.append(torch.full((batch, heads, sides[0]), UNEVALUATED, dtype=torch.int32, device=mask.device))
         lists.append(torch.empty((batch, heads, *sides), dtype=torch.int32, device=mask.device))
-    return torch_flex.BlockMask(lengths, *lists, block_size, mask_mod)  # type: ignore[call-arg]
+    arguments = [lengths, *lists, block_size, mask_mod]
+    return torch_flex.BlockMask(*arguments)
 
 
 def building_masks_in_parts(is_known: Callable[[Tensor], bool] = has_values) -> AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from framecost.bench.records.measurement import Measurement
-from framecost.bench.records.measurements import Probed
+from framecost.bench.records.measurements import FLEX_KERNEL, Probed
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import MACS
@@ -100,6 +100,8 @@ def count_facts(record: Record) -> dict[str, str]:
         facts["cache_bytes"] += f"  (after {record.new_tokens:,} new tokens of {per_token} each)"
     if record.backward_macs is not None:
         facts["backward_macs"] = f"{exact(record.backward_macs)}  (a part of the macs)"
+    if record.stands_in_for == FLEX_KERNEL:
+        facts["flex_attention"] = "counted as compiled  (uncompiled, as here, it computes and stores every score)"
     if record.uncounted:
         facts["uncounted"] = ", ".join(record.uncounted)
     # fvcore is a library that counts independently. "Stock" is its count without the operators that framecost adds.
