@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from framecost.bench.counting.dispatch import ShapesOnly, shapes_only
+from framecost.bench.counting.flex_attention import FLEX_ATTENTION
 from framecost.bench.counting.formulas import bytes_written, may_have_macs, touches_no_values
 from framecost.bench.counting.memory import LiveMemory, MemoryUse
 from framecost.bench.counting.quantised import QUANTISED_PRODUCTS, cuda_scratch
@@ -49,6 +50,7 @@ from framecost.models.registry import lookup
 _CUDA_BLOCK_BYTES = 512
 # The data sheets' rates do not hold for quantised kernels, so this stands among the work of unknown cost.
 _QUANTISED_WORK = "products with quantised weights"
+_UNKNOWN_BLOCKS = "a block mask that forward computes from its input or its buffers"
 # The host's memory and its link to the GPU are about 40 times slower than the GPU's memory, and have no cost in the
 # estimate of time. They are negligible below these bytes, which take a millisecond, or this share of the GPU's bytes.
 _NEGLIGIBLE_HOST_BYTES = 25e6
@@ -190,7 +192,7 @@ class _KernelTally(Tally):
             macs = 0
         if macs is None:
             # A call with any unknown work gets no estimate of its time, so this kernel's macs are never used.
-            self._replay.unknown.add(name)
+            self._replay.unknown.add(_UNKNOWN_BLOCKS if name.startswith(FLEX_ATTENTION) else name)
             macs = 0
         kernel = kernel_of(name, arguments, result, macs, tf32=self._tf32)
         self.kernels[kernel] += 1

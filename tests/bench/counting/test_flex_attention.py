@@ -105,6 +105,7 @@ def test_a_mask_that_depends_on_the_input_is_counted_by_running():
 
     cost = framecost.count(attending(mask_of), tokens())
     assert (cost.macs, cost.counted_by) == (300 * 128 * 2 * WIDTH, "running")
+    assert replay_call(Call(attending(mask_of), (tokens(),), {}), Case(model="", frames=1, size=1)).unknown
 
 
 def test_a_real_run_under_the_counter_gets_attentions_output(monkeypatch):
