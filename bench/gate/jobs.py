@@ -51,7 +51,7 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     missing = {}
     for pattern in patterns:
         try:
-            # This imports the pattern's models in this process, and builds a user's model with the suite's first values.
+            # This imports the pattern's models here, and builds a user's model with the suite's first values.
             # An option that is a string may name a module for the factory to import. So the model is built again with
             # each further string of such an option, and `audit` then sees every import.
             resolved = resolve_here(pattern, first_request(suite), later_text_values(suite))
