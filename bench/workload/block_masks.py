@@ -135,7 +135,7 @@ def _block_mask(blocks: Any, mask_mod: Mod, lengths: tuple[int, int], *block_siz
     for sides in [(rows, columns)] * 2 + [(columns, rows)] * 2:
         lists.append(torch.full((batch, heads, sides[0]), UNEVALUATED, dtype=torch.int32, device=mask.device))
         lists.append(torch.empty((batch, heads, *sides), dtype=torch.int32, device=mask.device))
-    arguments = [lengths, *lists, block_size, mask_mod]
+    arguments: list[Any] = [lengths, *lists, block_size, mask_mod]
     return torch_flex.BlockMask(*arguments)
 
 
