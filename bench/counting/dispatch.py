@@ -258,7 +258,7 @@ def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
 def start_autograd() -> None:
     """Run a tiny backward pass. The first in a process starts a thread for each accelerator that torch sees."""
     with torch.inference_mode(False), torch.enable_grad():
-        torch.zeros((), device="cpu", requires_grad=True).backward()  # type: ignore[no-untyped-call]
+        torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
 @contextmanager

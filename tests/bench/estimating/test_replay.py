@@ -26,11 +26,22 @@ ACTIVATION, WEIGHT = 4 * ROWS * WIDTH, 4 * WIDTH * WIDTH
 
 def replayed(module, *shapes, dtype=torch.float32, **settings):
     inputs = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-    return replay_call(Call(module, inputs, {}), Case(model="", frames=1, size=1, **settings))
+    # Some tests log sizes in `forward`. Such a log counts the calls, and would have a replay wait for late state.
+    return replay_call(Call(module, inputs, {}), Case(model="", frames=1, size=1, **settings), may_start_late=False)
 
 
 def chain(layers):
     return nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(WIDTH, WIDTH, False), nn.ReLU(True))))
+
+
+@pytest.mark.parametrize("mode", ["inference", "train"])
+def test_a_model_without_state_is_called_once(mode):
+    layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.GRU(8, 8))
+    inputs = []
+    layers.register_forward_pre_hook(lambda _, args: inputs.append(args[0].dtype))
+    call = Call(layers, (torch.empty(4, 8, device="meta"),), {})
+    replay_call(call, Case(model="", frames=1, size=1, mode=mode), may_start_late=True)
+    assert inputs == [torch.float32]
 
 
 def test_inference_holds_two_activations_however_deep_the_model_is():
