@@ -97,7 +97,8 @@ class ChunkAttention(Attention):
         attended = scaled_dot_product_attention(query, key, value, use.is_seen)
 
         def kept(tokens: Tensor) -> Tensor:
-            return tokens.unflatten(2, (self.window + 1, -1)).index_select(2, use.kept).flatten(2, 3)
+            by_chunk: Tensor = tokens.unflatten(2, (self.window + 1, -1))
+            return by_chunk.index_select(2, use.kept).flatten(2, 3)
 
         return self.join(attended), (kept(key), kept(value))
 

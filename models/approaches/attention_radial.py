@@ -85,9 +85,10 @@ class RadialAttention(PatchAttention):
 
         is_real = None
         if padding:
-            is_real = (torch.arange(patches + padding, device=query.device) < patches).repeat(frames).view(-1, length)
+            in_frame = torch.arange(patches + padding, device=query.device) < patches
+            is_real = in_frame.repeat(frames).view(-1, length, 1, 1)
         attended: Tensor = self.gathered(in_segments(query), in_segments(key), in_segments(value), is_real)
-        return attended.view(frames, -1, batch, heads, width)[:, :patches].permute(2, 3, 0, 1, 4)
+        return attended.reshape(frames, -1, batch, heads, width)[:, :patches].permute(2, 3, 0, 1, 4)
 
 
 class RadialViT(SinusoidViT):

@@ -1,8 +1,9 @@
 """What the approaches with sparse attention share. They skip work by giving torch's fused attention only the keys that
 some queries see, so they need no compiler."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,11 +41,17 @@ class PatchAttention(Attention):
         return self.join(torch.cat([class_tokens, patches], 2)).view(x.shape)
 
 
+class _Call(NamedTuple):
+    """One call of fused attention: so many blocks of queries, each of which sees so many blocks of keys."""
+
+    queries: int
+    keys_each: int
+
+
 class GatheredBlocks(nn.Module):
     """Attention between equal blocks of tokens, in which block `i` sees the blocks that `seen[i]` lists.
 
-    The keys of each block of queries are copied side by side, and blocks that see equally many share a call. A call
-    copies no more keys than the sequence has, which bounds the memory of inference.
+    The keys of each block of queries are copied side by side, and blocks that see equally many share a call.
     """
 
     order: Tensor
@@ -53,32 +60,45 @@ class GatheredBlocks(nn.Module):
 
     def __init__(self, seen: Sequence[NDArray[np.int64]]) -> None:
         super().__init__()
-        by_count = defaultdict[int, list[int]](list)
-        for block, keys in enumerate(seen):
-            by_count[len(keys)].append(block)
-        calls = []
-        for count, blocks in by_count.items():
-            most = len(seen) // count
-            calls += [blocks[first : first + most] for first in range(0, len(blocks), most)]
-        # For each call, the numbers of its blocks of queries and of keys.
-        self.query_counts = [len(call) for call in calls]
-        self.key_counts = [len(call) * len(seen[call[0]]) for call in calls]
+        counts = [len(keys) for keys in seen]
+        # Training keeps every copy for its backward pass anyway, and so makes the fewest calls.
+        self.training_calls = [_Call(queries, keys) for keys, queries in sorted(Counter(counts).items())]
+        # In inference a call copies no more keys than the sequence has, which bounds the memory.
+        self.inference_calls = []
+        for queries, keys in self.training_calls:
+            most = len(seen) // keys
+            self.inference_calls += [_Call(min(most, queries - done), keys) for done in range(0, queries, most)]
         # The blocks of queries in the order of the calls, each block's place in that order, and the keys of all calls.
-        order = np.concatenate(calls)
+        order = np.argsort(counts, kind="stable")
         gathered = np.concatenate([seen[block] for block in order])
         for name, indices in {"order": order, "places": order.argsort(), "gathered": gathered}.items():
             self.register_buffer(name, torch.tensor(indices), persistent=False)
 
+    def _copies(self, tokens: Tensor, calls: Sequence[_Call]) -> Iterator[Tensor]:
+        """Yield the (heads, blocks, tokens, d) keys or values of each call."""
+        counts = [call.queries * call.keys_each for call in calls]
+        if tokens.requires_grad:
+            yield from _by_head(tokens, self.gathered).split(counts, 1)
+        else:
+            yield from (_by_head(tokens, blocks) for blocks in self.gathered.split(counts))
+
     def forward(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor | None = None) -> Tensor:
-        """Attend over (blocks, tokens, heads, d) inputs. `is_real` is (blocks, tokens), and False for padding."""
+        """Attend over (blocks, tokens, heads, d) inputs. `is_real` is (blocks, tokens, 1, 1), and False for padding."""
         heads, width = map(int, query.shape[2:])
-        queries = query.index_select(0, self.order).split(self.query_counts)
+        calls = self.training_calls if key.requires_grad else self.inference_calls
+        queries = _by_head(query, self.order).split([call.queries for call in calls], 1)
+        keys = self._copies(key, calls)
+        values = self._copies(value, calls)
+        masks = None if is_real is None else self._copies(is_real, calls)
         attended = []
-        for count, own, seen in zip(self.query_counts, queries, self.gathered.split(self.key_counts), strict=True):
-            keys = key.index_select(0, seen).view(count, -1, heads, width).transpose(1, 2)
-            values = value.index_select(0, seen).view(count, -1, heads, width).transpose(1, 2)
-            mask = None if is_real is None else is_real.index_select(0, seen).view(count, 1, 1, -1)
-            attended.append(scaled_dot_product_attention(own.transpose(1, 2), keys, values, mask).transpose(1, 2))
-            # Otherwise these copies would still be held while the next ones are made.
-            del keys, values
-        return torch.cat(attended).index_select(0, self.places)
+        for call, own in zip(calls, queries, strict=True):
+            # The heads are the kernel's batch, and the blocks of queries take the place of its heads.
+            shape = (heads, call.queries, -1, width)
+            mask = None if masks is None else next(masks).view(1, call.queries, 1, -1)
+            attended.append(scaled_dot_product_attention(own, next(keys).view(shape), next(values).view(shape), mask))
+        return torch.cat(attended, 1).permute(1, 2, 0, 3).index_select(0, self.places)
+
+
+def _by_head(tokens: Tensor, blocks: Tensor) -> Tensor:
+    """Copy some blocks of (blocks, tokens, heads, d), and view them as (heads, blocks, tokens, d)."""
+    return tokens.index_select(0, blocks).permute(2, 0, 1, 3)

@@ -139,7 +139,8 @@ class SinusoidViT(TimeSformer):
         steps = self.positions(frames, tokens.device, exact)
         angles = steps[:, None, None] * 1e-4 ** (torch.arange(half, device=tokens.device, dtype=exact) / half)
         moments = torch.cat([angles.sin(), angles.cos()], 2).to(tokens.dtype)
-        return (tokens.unflatten(0, (-1, frames)) + moments).flatten(0, 1)
+        by_frame: Tensor = tokens.unflatten(0, (-1, frames))
+        return (by_frame + moments).flatten(0, 1)
 
     def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
         return super().through_blocks(self.with_time(tokens, frames), frames)

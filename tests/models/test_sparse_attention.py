@@ -37,7 +37,9 @@ def check(attention, mask, frames, device, pairs=None):
     weights = (query @ key.mT / math.sqrt(query.shape[3])).masked_fill(~mask.to(device), -math.inf).softmax(3)
     expected = attention.proj((weights @ value).transpose(1, 2).flatten(2)).view(x.shape)
     got = attention(x)
-    torch.testing.assert_close(got, expected, rtol=1e-8, atol=1e-10)
+    with torch.no_grad():
+        inferred = attention(x)
+    torch.testing.assert_close([got, inferred], [expected, expected], rtol=1e-8, atol=1e-10)
 
     inputs = [x, *attention.parameters()]
     direction = torch.randn_like(got)
