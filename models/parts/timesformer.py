@@ -113,12 +113,16 @@ class TimeSformer(ViT):
         self.patch_tokens(by_frame[:, :, 1:])
         return self.pooled(by_frame[:, :, 0])
 
-    def _across(self, tokens: Tensor, frames: int) -> Tensor:
+    def _as_one_sequence(self, tokens: Tensor, frames: int) -> Tensor:
+        """Join the frames' patches behind one class token. The copies on the way are freed before the blocks run."""
         tokens = tokens.unflatten(0, (-1, frames))
         patches = tokens[:, :, 1:].transpose(1, 2)
         if self.time_embed is not None:
             patches = patches + self.time_embed
-        tokens = self.through_blocks(torch.cat([tokens[:, 0, :1], patches.flatten(1, 2)], 1), frames)
+        return torch.cat([tokens[:, 0, :1], patches.flatten(1, 2)], 1)
+
+    def _across(self, tokens: Tensor, frames: int) -> Tensor:
+        tokens = self.through_blocks(self._as_one_sequence(tokens, frames), frames)
         # Merged tokens belong to no frame.
         if tokens.shape[1] == 1 + frames * self.patches:
             self.patch_tokens(tokens[:, 1:].unflatten(1, (-1, frames)).transpose(1, 2))

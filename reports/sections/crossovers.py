@@ -29,6 +29,10 @@ _MOST_MODELS = 20
 # The records of two models at the same T, for each T that both have, in rising order.
 Pairs = Sequence[tuple[Record, Record]]
 
+# Whether a network's code happens to keep one spare copy of its activations moves its peak memory by a few percent.
+# That says nothing about its mechanism, so only a difference of over this share is a win or a loss.
+MEMORY_MARGIN = 0.1
+
 
 class Crossing(NamedTuple):
     """How the first of two models compares with the second in one metric, over the values of T."""
@@ -104,8 +108,9 @@ def _first_with_fewer_macs(pairs: Pairs, before: int, after: int) -> int | None:
     return after
 
 
-def crossing(pairs: Pairs, metric: Metric, margin: float = 0) -> Crossing:
-    """Compare two models in one metric at each T. A ratio within `margin` of 1 is a tie, however precise it is."""
+def crossing(pairs: Pairs, metric: Metric) -> Crossing:
+    """Compare two models in one metric at each T."""
+    margin = MEMORY_MARGIN if metric is PEAK_MEMORY else 0
     # A sign is 1 if the first model clearly costs more, -1 if it clearly costs less, and otherwise 0.
     signs = {}
     for first, second in pairs:
@@ -214,7 +219,7 @@ def crossover_section(crossovers: Sequence[Crossover]) -> list[Block]:
     }
     caption = sentences(
         "Where the first model becomes the cheaper one as T grows. By the clock, a model is cheaper only beyond "
-        "its 95% interval, and by peak memory only by over 1%.",
+        f"its 95% interval, and by peak memory only by over {MEMORY_MARGIN:.0%}.",
         CROSSING_NOTE if any(crossover.crosses_rounds for crossover in crossovers) else "",
     )
     return section("Crossovers", table_of("crossovers", crossovers, columns, caption))

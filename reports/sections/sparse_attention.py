@@ -10,13 +10,10 @@ from framecost.reports.data.cells import LATENCY, PEAK_MEMORY
 from framecost.reports.data.comparing import compare
 from framecost.reports.data.naming import Axes, value
 from framecost.reports.data.words import listed, sentences
-from framecost.reports.sections.crossovers import Crossing, Pairs, crossing
+from framecost.reports.sections.crossovers import MEMORY_MARGIN, Crossing, Pairs, crossing
 
 _DENSE = "attention-joint"
 _SPARSE = ("attention-tile", "attention-radial", "attention-chunk-causal")
-# Joint attention's network holds one more copy of the tokens than the sparse ones. That is less than this share of its
-# memory, and is no effect of a mask. So only a larger difference is a win or a loss.
-_MEMORY_MARGIN = 0.1
 
 
 def _wins_from(found: Crossing) -> int | None:
@@ -35,7 +32,7 @@ def _verdict(quantity: str, found: Crossing, patches: int) -> str:
     first = _wins_from(found)
     if first is None:
         last = found.compared[-1]
-        tie = f"is within {_MEMORY_MARGIN:.0%}" if quantity == "memory" else "ties"
+        tie = f"is within {MEMORY_MARGIN:.0%}" if quantity == "memory" else "ties"
         return f"{'loses' if last in found.costlier else tie} in {quantity} even at {last * patches:,} tokens"
     shorter = [frames for frames in found.compared if frames < first]
     below = f"not at {shorter[-1] * patches:,}" if shorter else "the fewest compared"
@@ -45,7 +42,7 @@ def _verdict(quantity: str, found: Crossing, patches: int) -> str:
 def _finding(pairs: Pairs, axes: Axes) -> list[str]:
     """One sparse model's verdicts, and its ratios on the longest clip. There is none if only counts were made."""
     metrics = {"time": LATENCY, "memory": PEAK_MEMORY}
-    crossings = {"time": crossing(pairs, LATENCY), "memory": crossing(pairs, PEAK_MEMORY, _MEMORY_MARGIN)}
+    crossings = {"time": crossing(pairs, LATENCY), "memory": crossing(pairs, PEAK_MEMORY)}
     if not any(found.is_compared for found in crossings.values()):
         return []
     sparse, dense = pairs[-1]
