@@ -161,7 +161,17 @@ def test_every_flag_command_call_and_extra_that_a_message_names_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     flags = {name: {word for each in command.params for word in each.opts} for name, command in COMMANDS.items()}
     known = set().union(
-        *flags.values(), ["--benchmark", "--benchmark-json", "--framecost-out", "--name", "--help", "--benchmark-save"]
+        *flags.values(),
+        [
+            "--benchmark",
+            "--benchmark-json",
+            "--framecost-out",
+            "--framecost-base",
+            "--framecost-accept",
+            "--name",
+            "--help",
+            "--benchmark-save",
+        ],
     )
     folders = ("src/framecost/calls", "src/framecost/commands", "bench", "models", "reports")
     files = [*ROOT.glob("src/framecost/*.py"), *(f for folder in folders for f in (ROOT / folder).rglob("*.py"))]
