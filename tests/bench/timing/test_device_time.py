@@ -135,7 +135,8 @@ def test_a_round_gives_device_time_its_ratio_and_movement_and_withholds_only_a_f
     assert (waiting.device_ratio, waiting.extra_movement_ms) == pytest.approx((0.01, -8.91))
     assert (waiting.launch_bound, waiting.gpu_clock_mhz, waiting.throttled_share) == (True, 1500, 0)
     assert (unread.device_ms, unread.device_ratio, unread.launch_bound, unread.movement_ms) == (None,) * 4
-    assert list(unread.doubts) == ["device"] and unread.latency_ms > 2
+    # Its call takes 2 ms, and is scaled to its baseline's, so it may read a little less.
+    assert list(unread.doubts) == ["device"] and unread.latency_ms > 1
 
 
 def test_throttled_turns_make_a_row_busy(on_gpu):

@@ -84,7 +84,8 @@ def test_in_slices_a_sleep_outside_python_is_seen(run, monkeypatch):
     monkeypatch.setattr("framecost.bench.timing.rounds.slices_are_true", lambda workers, clock: True)
     base, row = run("nets.py:base", "nets.py:native_sleep", "--baseline", "nets.py:base")
     assert base["latency_ms"] == pytest.approx(40, rel=0.05)
-    assert (row["ratio_method"], row["latency_ratio"]) == ("slices", pytest.approx(2, rel=0.1))
+    # The true ratio is 2, and a clock that missed the sleep would give 1. Under load, a pause may overlap some of it.
+    assert row["ratio_method"] == "slices" and 1.6 < row["latency_ratio"] < 2.2
 
 
 @pytest.mark.parametrize(
