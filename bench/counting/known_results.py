@@ -56,7 +56,20 @@ def _describe(value: Any) -> tuple[Any, ...]:
         return kind, value
     if kind in (list, tuple):
         return tuple(map(_describe, value))
-    return _layout_in_memory(value)
+    shape, strides, _offset, dtype, device = _layout_in_memory(value)
+    return shape, strides, dtype, device
+
+
+def _is_view_of_first(result: Tensor, args: Sequence[Any]) -> bool:
+    return bool(args) and isinstance(args[0], FakeTensor) and result.untyped_storage() is args[0].untyped_storage()
+
+
+def _is_plain_split(func: Any, args: Sequence[Any]) -> bool:
+    """Whether this splits a fake tensor along a given axis, into parts whose sizes are valid."""
+    if func is not torch.ops.aten.split_with_sizes.default or len(args) < 3 or not isinstance(args[0], FakeTensor):
+        return False
+    tensor, sizes, axis = args
+    return -tensor.dim() <= axis < tensor.dim() and min(sizes, default=0) > 0 and sum(sizes) == tensor.shape[axis]
 
 
 def _is_plain_batch_norm(func: Any, args: Sequence[Any]) -> bool:
@@ -81,10 +94,15 @@ class KnownResults:
             arguments = _describe((args, tuple(kwargs.items())))
         except _UnusualError:
             return run()
+        if _is_plain_split(func, args):
+            return self._split(*args)
         starts_with_fake = bool(args) and isinstance(args[0], FakeTensor)
         key = (func, arguments, starts_with_fake, torch.get_default_dtype())
-        if key in self._makers:
-            return self._makers[key](args)
+        # Only a view depends on where its argument starts in its storage. Other results serve every slice of a loop.
+        view_key = (key, args[0].storage_offset() if starts_with_fake else None)
+        for known_key in (key, view_key):
+            if make := self._makers.get(known_key):
+                return make(args)
 
         result = self._batch_norm(func, args) if _is_plain_batch_norm(func, args) else run()
         if func._schema.is_mutable:
@@ -96,8 +114,21 @@ class KnownResults:
         elif starts_with_fake or not func.is_view:
             # A view of a real tensor is left out, since `_make` can put a view only on a fake tensor's storage.
             with suppress(_UnusualError):
-                self._makers[key] = self._maker_of(result, args)
+                make = self._maker_of(result, args)
+                has_view = any(_is_view_of_first(tensor, args) for tensor in tensors_in(result))
+                self._makers[view_key if has_view else key] = make
         return result
+
+    def _split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> list[FakeTensor]:
+        """Split a fake tensor into views. torch takes seconds for the thousands of windows that a long clip has."""
+        shape, strides, offset, dtype, device = _layout_in_memory(tensor)
+        part_shape = list(shape)
+        parts = []
+        for size in sizes:
+            part_shape[axis] = size
+            parts.append(self._make(_Result(torch.Size(part_shape), strides, offset, dtype, device, True), [tensor]))
+            offset += size * strides[axis]
+        return parts
 
     def _batch_norm(self, func: Any, args: Sequence[Any]) -> Any:
         """Run a batch norm on tiny tensors, and give its results their full sizes.
@@ -134,7 +165,7 @@ class KnownResults:
             raise _UnusualError
         layout = _layout_in_memory(result)
         storage = result.untyped_storage()
-        is_view = bool(args) and isinstance(args[0], FakeTensor) and storage is args[0].untyped_storage()
+        is_view = _is_view_of_first(result, args)
         known = _Result._make((*layout, is_view))
         # A new storage is made to fit its tensor, so a result that lies in a larger one cannot be made again.
         if not is_view and (known.offset or storage.nbytes() != result.numel() * result.element_size()):

@@ -100,6 +100,8 @@ class LiveMemory:
         self._live_bytes = 0
         self._peak_by_use: dict[MemoryUse, int] = {}
         self._peak_bytes = 0
+        # The most bytes that an operator has needed since a caller last set this to 0.
+        self.recent_peak_bytes = 0
         # For each parameter that has got a gradient, by its id: the name of its layer, and its bytes.
         self._gradients: dict[int, tuple[str, int]] = {}
 
@@ -126,6 +128,7 @@ class LiveMemory:
         # Our Mamba layers have custom operators. SCRATCH_BYTES maps the name of each to a formula for its scratch
         # space.
         scratch = SCRATCH_BYTES[name](arguments) if name in SCRATCH_BYTES else self._scratch(name, arguments, result)
+        self.recent_peak_bytes = max(self.recent_peak_bytes, self._live_bytes + scratch)
         if self._live_bytes + scratch > self._peak_bytes:
             self._peak_bytes = self._live_bytes + scratch
             self._peak_by_use = {**self._live_by_use, MemoryUse("scratch", use.layer): scratch}
@@ -147,6 +150,10 @@ class LiveMemory:
     @property
     def live_bytes(self) -> int:
         return self._live_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._peak_bytes
 
     @property
     def trained_bytes(self) -> int:

@@ -138,6 +138,15 @@ def _random_state() -> tuple[Any, ...]:
     return random.getstate(), np.asarray(keys).tobytes(), position
 
 
+def _draws_random_numbers(operator: Any, arguments: dict[str, Any]) -> bool:
+    """Whether this call of an operator draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+        return False
+    # Fused attention has that tag for its dropout alone. torch leaves out a last argument that has its default, here 0.
+    has_dropout = any(argument.name == "dropout_p" for argument in operator._schema.arguments)
+    return not has_dropout or arguments.get("dropout_p", 0) > 0
+
+
 @cache
 def _returns_an_input(operator: Any) -> bool:
     """Whether an operator's result shares the memory of an argument, as a view's or an in-place operator's does."""
@@ -209,9 +218,9 @@ class Tally(OperatorWatcher):
         if not _returns_an_input(run.func):
             self.memory.note(name, arguments, result, self._current_use())
 
-    def note_randomness(self, name: str, run: partial[Any]) -> None:
+    def note_randomness(self, name: str, arguments: dict[str, Any], run: partial[Any]) -> None:
         """Set `reads_random_numbers` if Python reads a tensor's value, as `.item()` does, after any random operator."""
-        self._ran_random_operator |= torch.Tag.nondeterministic_seeded in getattr(run.func, "tags", ())
+        self._ran_random_operator |= _draws_random_numbers(run.func, arguments)
         # "_local_scalar_dense" is the operator behind `Tensor.item()`.
         self.reads_random_numbers |= self._ran_random_operator and name == "aten::_local_scalar_dense"
 
@@ -314,7 +323,7 @@ class Tally(OperatorWatcher):
         """Run an operator, and add it to the elementwise operations, the bytes moved or the macs."""
         result = run()
         self.note_memory(name, arguments, run, result)
-        self.note_randomness(name, run)
+        self.note_randomness(name, arguments, run)
         # A backward pass may repeat a compiled call outside its wrapper, so only the forward pass tells.
         if name == FLEX_ATTENTION and torch._C._current_autograd_node() is None:
             self.has_unfused_flex |= not arguments["is_compiled"]

@@ -21,7 +21,7 @@ from torch import nn
 
 from framecost.bench.counting.dispatch import ShapesOnly, shapes_only
 from framecost.bench.counting.flex_attention import FLEX_ATTENTION
-from framecost.bench.counting.formulas import bytes_written, may_have_macs, touches_no_values
+from framecost.bench.counting.formulas import bytes_read, bytes_written, may_have_macs, touches_no_values
 from framecost.bench.counting.memory import LiveMemory, MemoryUse
 from framecost.bench.counting.quantised import QUANTISED_PRODUCTS, cuda_scratch
 from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
@@ -168,7 +168,7 @@ class _KernelTally(Tally):
         self._replay.operators += 1
         if self._replay.operators > self._replay.most_operators:
             raise ReplayTooLongError
-        self.note_randomness(name, run)
+        self.note_randomness(name, arguments, run)
         is_on_host = self._placement.place(name, arguments, result)
         if self._by_site and not is_on_host:
             self._site = self._sites.site_of(name)
@@ -201,8 +201,10 @@ class _KernelTally(Tally):
         # Only convolutions have an argument named "groups".
         is_convolution = "groups" in arguments
         if is_convolution and "depthwise" not in kernel.kind:
-            # cuDNN's workspace is taken to be one copy of the largest convolution's tensors.
-            self._replay.workspace_bytes = max(self._replay.workspace_bytes, kernel.bytes)
+            # cuDNN's workspace is taken to be one copy of the largest convolution's tensors. The copy of an expanded
+            # input has its full size, though the kernel's bytes count each of its values once.
+            expanded_bytes = bytes_written(arguments.get("input")) - bytes_read(arguments.get("input"))
+            self._replay.workspace_bytes = max(self._replay.workspace_bytes, kernel.bytes + expanded_bytes)
         return result
 
 
@@ -270,20 +272,20 @@ def _replay_once(
     else:
         # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
         next_call = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
+    # A video-language model is replayed for one call only, so its layers are not wrapped twice.
+    skips_repeats = isinstance(module, VideoLanguage) and options.peak_only
     with (
         mode,
         torch.set_grad_enabled(train),
         placement.applied(),
         tallying(module, make_tally) as tally,
         tally.sync_counter.applied() if options.by_site else nullcontext(),
+        RepeatedLayers(tally.memory).skipping_in(module) if skips_repeats else nullcontext(),
     ):
         if options.by_site:
             placement.note_sync = tally.sync_counter.note
             rules.device.note_sync = tally.sync_counter.note
         tally.memory.hold(state.hand_over_kept(), _STATE)
-        # A video-language model is replayed for one call only, so its layers are not wrapped twice.
-        if isinstance(module, VideoLanguage) and options.peak_only:
-            RepeatedLayers(tally.memory).skip_in(module)
         if isinstance(module, VideoLanguage) and case.new_tokens:
             _replay_generation(module, call, case.new_tokens, tally, replay)
         elif train:

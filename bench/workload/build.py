@@ -274,12 +274,25 @@ def _stated_layout(case: Case) -> str:
     return lookup(case.model).layout or "BCTHW"
 
 
-def _for_equal_videos(batch: int, tensor: Tensor) -> Tensor:
-    """Turn a processor's tensor for one black video into that for `batch` of them, which it joins on the first axis."""
-    if tensor.is_floating_point() and batch > 1 and batch * tensor.numel() > _LARGEST_TRIED_CLIP:
-        # One value stands for all these pixels, so that they take no memory.
-        return tensor.flatten()[0].expand(batch * len(tensor), *tensor.shape[1:])
-    return tensor if batch == 1 else torch.cat([tensor] * batch)
+def _for_equal_videos(case: Case, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Turn a processor's tensor for one black video into that for the case's batch, joined on the first axis."""
+    shape = (case.batch * len(tensor), *tensor.shape[1:]) if case.batch > 1 else tensor.shape
+    if tensor.is_floating_point() and case.batch > 1 and math.prod(shape) > _LARGEST_TRIED_CLIP:
+        # One value stands for all these pixels, so that they take no memory. Some models would take 0 for padding.
+        return torch.ones((), dtype=dtype, device=case.device).expand(shape)
+    if tensor.is_meta:
+        # Memory that is never written costs nothing.
+        return torch.empty(shape, dtype=dtype, device=case.device)
+    joined = tensor if case.batch == 1 else torch.cat([tensor] * case.batch)
+    return joined.to(case.device, dtype if joined.is_floating_point() else None)
+
+
+def _blank_call(module: VideoLanguage, case: Case, dtype: torch.dtype) -> Call:
+    """Make a video-language model's call on black videos."""
+    _, channels, frames, height, width = case.clip_shape()
+    with torch.device("cpu"):
+        inputs = module.blank_inputs((frames, height, width, channels))
+    return Call(module, (), inputs).mapped(partial(_for_equal_videos, case, dtype))
 
 
 def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_pixels: bool) -> Workload:
@@ -291,8 +304,7 @@ def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_p
     if real_pixels:
         call = _prompted_call(module, clip_of(case), case.device, dtype)
     else:
-        black_clip = torch.zeros((), device="cpu").expand(case.but(batch=1).clip_shape())
-        call = _prompted_call(module, black_clip, case.device, dtype).mapped(partial(_for_equal_videos, case.batch))
+        call = _blank_call(module, case, dtype)
     # This is the share of the model's context window that the prompt and the new tokens would fill.
     if case.new_tokens and module.context_share(call.kwargs, case.new_tokens) > 1:
         raise ContextError(

@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -28,7 +30,9 @@ _PART_OF = {
 # Some processors write each frame's time into the prompt.
 _FRAMES_PER_S = 1.0
 _FEW_FRAMES, _SURELY_FITS = 8, 0.8
-Video = NDArray[np.uint8]
+# A blank video with more elements than this is processed without its pixels, where the processor allows that.
+_LARGEST_BLANK_VIDEO = 20e6
+Video = NDArray[np.uint8] | Tensor
 
 
 @cache
@@ -146,7 +150,7 @@ class VideoLanguage(nn.Module):
 
         @cache
         def tokens(count: int) -> int:
-            return int(self._process([np.full((count, *sides(size), 3), 128, np.uint8)])["input_ids"].shape[1])
+            return int(self.blank_inputs((count, *sides(size), 3))["input_ids"].shape[1])
 
         if self.context is None or (frames <= _FEW_FRAMES and tokens(frames) <= self.context):
             return
@@ -167,6 +171,17 @@ class VideoLanguage(nn.Module):
         if videos[0].shape[-1] != 3:
             raise UnsupportedError("A video-language model's processor takes colour frames. Leave out --channels.")
         return self._process(videos)
+
+    def blank_inputs(self, shape: tuple[int, ...]) -> dict[str, Tensor]:
+        """The inputs for one black video of shape (T, H, W, C). A large video's pixels may be on the meta device."""
+        if math.prod(shape) > _LARGEST_BLANK_VIDEO:
+            # A processor that reads pixels, or that makes a mask beside them, needs the real video.
+            # Any default device is switched off, since `torch.as_tensor` would copy meta tensors to it.
+            with suppress(Exception), torch._C.DisableTorchFunction():
+                inputs = self.inputs_for([torch.empty(shape, dtype=torch.uint8, device="meta")])
+                if all(tensor.is_floating_point() for tensor in inputs.values() if tensor.is_meta):
+                    return inputs
+        return self.inputs_for([np.zeros(shape, np.uint8)])
 
     def context_share(self, inputs: Mapping[str, Tensor], new_tokens: int) -> float:
         """The share of the context that a prompt and its answer take."""

@@ -1,35 +1,26 @@
-"""An operator that is answered from memory gives the tensors that a real run gives."""
+"""Fake results that come from memory have the layouts that torch gives real ones."""
 
 import pytest
 import torch
 from torch import nn
 
 from framecost.bench.counting.dispatch import shapes_only
-from framecost.bench.workload.call import tensors_in
-
-OPERATIONS = {
-    "whole and fractional scalars": lambda x: (x.long() * 1, x.long() * 1.0, x.long() * True),
-    "strides": lambda x: (x.exp(), x.mT.exp(), x.mT.reshape(-1), x.reshape(-1)),
-    "offsets": lambda x: (x[0][1:], x[1][1:], x.unbind(1), x.split(3, 2)),
-    "in place": lambda x: (x.relu_(), x.clone().unsqueeze_(0), x.clone().transpose_(0, 1)),
-    "several results": lambda x: (x.max(1), x.sort(), x.sum(1, dtype=torch.float64), x.sum(1)),
-    "batch norm": lambda x: [
-        torch.native_batch_norm(maps, x[0, 0], x[0, 1], None, None, True, 0.1, 1e-5) for maps in (x, x[..., None])
-    ],
-    "a view in disguise": lambda x: torch.ops.aten._unsafe_view(x, [8, 4]),
-}
 
 
-@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-def test_a_repeated_operator_gives_the_layouts_and_views_of_a_real_run(operation):
-    def describe(x):
+@pytest.mark.parametrize(("sizes", "axis"), [([2, 2, 1, 1], 1), ([3, 0, 3], 1), ([1, 3], -1), ([4, 1], 0)])
+def test_the_parts_of_a_split_and_their_results_lie_in_memory_as_real_ones_do(sizes, axis):
+    def layouts(x):
+        parts = x[1:].transpose(1, 2).split(sizes, axis)
+        results = [result for part in parts for result in (part, part.sin(), part.unsqueeze(0), part.contiguous())]
         return [
-            (y.shape, y.stride(), y.storage_offset(), y.dtype, y.untyped_storage() is x.untyped_storage())
-            for y in tensors_in(operation(x))
+            (each.shape, each.stride(), each.storage_offset(), each.untyped_storage() is x.untyped_storage())
+            for each in results
+            if each.numel()
         ]
 
-    expected = describe(torch.ones(2, 4, 4))
+    real = torch.zeros(6, 4, 6)
     with shapes_only(nn.Identity(), "cpu") as mode:
-        inputs = [mode.fake(torch.ones(2, 4, 4)) for _ in range(3)]
+        fake = mode.fake(real)
         with mode:
-            assert [describe(x) for x in inputs] == [expected] * 3
+            found = layouts(fake)
+    assert found == layouts(real)

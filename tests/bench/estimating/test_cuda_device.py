@@ -122,7 +122,8 @@ def test_autocast_as_a_decorator_gives_the_types_that_it_would_on_cuda(own_case)
         found.extend([result.dtype for result in results])
         found.extend([torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")])
 
-    replay_case(own_case(lambda: Apply(forward, layer)))
+    # The log changes with each call, and would have the replay wait for late state.
+    replay_case(own_case(lambda: Apply(forward, layer)), may_start_late=False)
     half, full = torch.float16, torch.float32
     assert found == [half, torch.bfloat16, full, full, half, True, half]
     assert torch.get_autocast_dtype("cpu") == torch.bfloat16 and not torch.is_autocast_enabled("cpu")

@@ -20,7 +20,7 @@ from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.estimating.latency import Kernel, latency_of, trains_3d_convolutions
 from framecost.bench.estimating.replay import replay_case
 from framecost.bench.planning.gpus import gpus_named
-from framecost.bench.workload.build import build
+from framecost.bench.workload.build import build, build_shapes
 from framecost.models.outside.video_language import Cache
 
 SHEET = "[mine]\nmemory_mib = 2048\ngb_per_s = 100\nfloat32_tflops = 2\nhalf_tflops = 8\nwatts = 50\n"
@@ -207,7 +207,9 @@ TOKEN_BYTES = 2 * 2 * 2 * 12 * 4
 
 
 @pytest.mark.parametrize("family", ["qwen", "llava"])
-def test_the_cache_grows_as_in_transformers_own_generation(folders, family):
+def test_the_cache_grows_as_in_transformers_own_generation(folders, family, monkeypatch):
+    # So small a model fits thousands of videos, over which it loops.
+    monkeypatch.setattr("framecost.bench.estimating.limits.LARGEST_BATCH", 2)
     case = case_of(folders[family], frames=4, size=56).but(new_tokens=7)
     counts, workload = counts_of(case), build(case)
     settings = {"min_new_tokens": 8, "max_new_tokens": 8, "return_dict_in_generate": True}
@@ -228,12 +230,35 @@ def test_a_replayed_batch_has_the_inputs_that_the_processor_makes(folders, famil
     monkeypatch.setattr("framecost.bench.workload.build._LARGEST_TRIED_CLIP", 0)
     case = case_of(folders[family], frames=4, size=56, batch=3)
     real = build(case).plain.tensors()
-    assert replay_case(case).bytes_of("inputs") == sum(tensor.nbytes for tensor in real)
+    expanded = replay_case(case)
+    assert expanded.bytes_of("inputs") == sum(tensor.nbytes for tensor in real)
+    monkeypatch.undo()
+    assert expanded.workspace_bytes == replay_case(case).workspace_bytes
+
+
+@pytest.mark.parametrize("family", ["qwen", "llava"])
+def test_a_long_video_is_replayed_without_its_pixels_to_the_same_peak(folders, family, monkeypatch):
+    case = case_of(folders[family], frames=4, size=56)
+    with_pixels = replay_case(case)
+    monkeypatch.setattr("framecost.models.outside.video_language._LARGEST_BLANK_VIDEO", 0)
+    without = replay_case(case)
+    assert (without.peak, without.workspace_bytes) == (with_pixels.peak, with_pixels.workspace_bytes)
+    inputs = build_shapes(case).module.blank_inputs((4, 56, 56, 3))
+    assert inputs["pixel_values_videos"].is_meta
 
 
 def test_skipping_repeated_layers_leaves_the_peak_as_it_is(tmp_path):
     vision = {"depth": 6, "embed_dim": 32, "hidden_size": 48, "num_heads": 2, "mlp_ratio": 64}
     case = case_of(tiny_hub.qwen(tmp_path, vision=vision), frames=8, size=56)
+    whole = replay_case(case)
+    skipping = replay_case(case, peak_only=True)
+    assert skipping.peak.total() == whole.peak.total() and skipping.operators < whole.operators
+
+
+def test_skipping_repeated_windows_leaves_the_peak_as_it_is(tmp_path):
+    # Qwen2-VL's one vision layer attends to each pair of frames in a call of its own.
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 48, "num_heads": 2, "mlp_ratio": 64}
+    case = case_of(tiny_hub.qwen(tmp_path, vision=vision), frames=8, size=56, batch=4)
     whole = replay_case(case)
     skipping = replay_case(case, peak_only=True)
     assert skipping.peak.total() == whole.peak.total() and skipping.operators < whole.operators

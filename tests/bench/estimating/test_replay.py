@@ -117,6 +117,14 @@ def test_attention_with_dropout_stays_fused_and_one_by_hand_stores_its_scores():
     assert scores <= saved_by(lambda x: (x @ x.mT).softmax(-1) @ x, shape) < 1.1 * scores
 
 
+@pytest.mark.parametrize(("dropout", "is_random"), [(0, False), (0.1, True)])
+def test_fused_attention_draws_random_numbers_only_for_its_dropout(dropout, is_random):
+    def forward(x):
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout) * torch.ones(()).item()
+
+    assert replayed(Apply(forward), (1, 2, 8, 32)).reads_random_numbers == is_random
+
+
 def test_torchs_own_attention_layer_gets_the_fused_kernel():
     layer = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
     for mode in ("inference", "train"):
