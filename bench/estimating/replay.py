@@ -347,13 +347,16 @@ def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Pl
         if options.by_site and may_keep_state and not placement.guessed_wrong and len(replays) == 1:
             second = replay_next_call()
             last = replace(last, kernels=second.kernels, syncs=second.syncs, kernels_by_site=second.kernels_by_site)
+    state_grew = bool(state.growing_calls())
+    # A search does not wait for late state that never came, so those calls must not count towards a replay's cost.
+    needed_replays = replays if state_grew else replays[:1]
     highest = max(replays, key=lambda replay: replay.peak.total())
     return replace(
         last,
         peak=highest.peak,
-        state_grew=bool(state.growing_calls()),
+        state_grew=state_grew,
         later_gradient_bytes=highest.later_gradient_bytes,
-        operators=sum(replay.operators for replay in replays),
+        operators=sum(replay.operators for replay in needed_replays),
     )
 
 
