@@ -11,9 +11,7 @@ With `as_unsupported`, that error marks the case as unsupported, and not as brok
 """
 
 import itertools
-import time
 from contextlib import suppress
-from typing import Any
 
 import torch
 
@@ -22,21 +20,22 @@ from framecost.bench.counting.equal_work import find_unequal_call, work_of
 from framecost.bench.counting.flex_attention import UnknownBlockMaskError
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
+from framecost.bench.counting.rejected_inputs import describe_inputs, find_working_flags
 from framecost.bench.host.user_code import as_input_error, describe, is_our_refusal, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.language import StageCost
 from framecost.bench.records.measurements import FLEX_KERNEL, Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, is_all_ours, seed_all
+from framecost.bench.workload.build import Workload, build, build_shapes, is_all_ours, seed_all
 from framecost.bench.workload.call import Call, training_step
+from framecost.bench.workload.expected_layout import require_expected_layout
 from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels, is_on_meta
 from framecost.bench.workload.layout_copies import leaves_out_copies, skip_copies
 from framecost.bench.workload.reachable import digest_objects, other_array_bytes
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
-from framecost.models.layouts import FIVE_AXES, FOLDED, TOKEN_LAYOUTS
-from framecost.models.modes import Stream, steps_with_state
+from framecost.models.modes import steps_with_state
 from framecost.models.outside.quantised_config import why_size_is_unknown
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
@@ -46,11 +45,6 @@ _CHECKED_STEPS = 64
 _STEP_CHECK_S = 3
 # A training step is counted under this many seeds, to see whether its macs depend on random numbers.
 _SEEDS = 6
-# When a model rejects its clip, other clips are tried for this many seconds. They have the frame sizes and the
-# numbers of frames below, where None keeps the case's own.
-_CLIP_SEARCH_S = 5
-_USUAL_SIZES = (None, 224, 256, 160, 128, 64, 32)
-_USUAL_FRAMES = (None, 16, 32)
 
 # The reasons that are shown for a withheld count.
 RANDOM_LAYERS_DOUBT = "It draws the layers that it runs at random, so no one step stands for all. Set that chance to 0."
@@ -73,57 +67,6 @@ def _input_shapes(call: Call) -> list[list[int]]:
     return [list(tensor.shape) for tensor in call.tensors()]
 
 
-def _flags_to_try(case: Case) -> list[dict[str, Any]]:
-    """List the settings under which a model may take the clip that it rejected, in the order in which to try them."""
-    # FIVE_AXES lists the layouts of a clip with five axes. FOLDED has four, with the frames folded into the batch.
-    layouts: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
-    if lookup(case.model).has_our_backbone:
-        # The user's block sits in a backbone of ours. It may be meant for tokens or pooled features, and not for
-        # feature maps. In the layouts of such features, B is the batch, C the channels and T the frames.
-        on_features = [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
-        on_tokens = [{"insert": "blocks", "layout": layout} for layout in TOKEN_LAYOUTS]
-        return [*layouts, *on_tokens, *on_features]
-    shapes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in _USUAL_FRAMES]
-    # The first shape is the case's own, which was rejected. The next two change only its frames, and the three after
-    # those have the commonest size, 224.
-    likely_shapes = shapes[1:6]
-    other_shapes = shapes[6:]
-    # Grey frames have one channel, and optical flow has two.
-    channels = [{"channels": 1}, {"channels": 2}]
-    return [*likely_shapes, *channels, *(layouts if case.layout else ()), *other_shapes]
-
-
-def _with_flags(case: Case, flags: dict[str, Any]) -> Case:
-    """Return the case that the command would have made with these flags. The caller must apply `size` itself."""
-    changed = case.but(**{name: value for name, value in flags.items() if name not in ("size", "insert")})
-    if "insert" in flags:
-        # A block's model is named "PLACE:BLOCK", after the place at which it is inserted.
-        _, _, block = case.model.partition(":")
-        changed = changed.but(model=f"{flags['insert']}:{block}")
-        entry = lookup(changed.model)
-        if case.backbone is None or not entry.takes_backbone(case.backbone):
-            changed = changed.but(backbone=entry.backbone)
-    return changed
-
-
-def _suggest_flags(case: Case) -> str | None:
-    """Try the usual inputs on shapes alone, for a few seconds, and name the first that the model takes."""
-    deadline = time.monotonic() + _CLIP_SEARCH_S
-    for settings in _flags_to_try(case):
-        if time.monotonic() >= deadline:
-            break
-        flags = {name: value for name, value in settings.items() if value is not None}
-        candidate = _with_flags(case, flags)
-        with suppress(Exception, SystemExit):
-            candidate = candidate.resized(flags.get("size", case.given_size()))
-            workload = build_shapes(candidate)
-            count_shapes(workload.call(), case.device, train=case.mode == "train")
-            _require_expected_layout(candidate, workload)
-            command_line = " ".join(f"--{name} {value}" for name, value in flags.items())
-            return f"It runs with `{command_line}`."
-    return None
-
-
 def _arranged_call(case: Case, workload: Workload) -> Call:
     """Make the workload's call, after `arrange` has changed the module as the case's optimization would.
 
@@ -132,21 +75,6 @@ def _arranged_call(case: Case, workload: Workload) -> Call:
     runtime_of(case).arrange(workload.module)
     skip_copies(workload.module, leaves_out_copies(case))
     return workload.call()
-
-
-def _describe_inputs(case: Case, workload: Workload) -> tuple[str, str]:
-    """For an error message: say what the model was given, and how the user can change that."""
-    entry = lookup(case.model)
-    shapes = " and ".join(" x ".join(map(str, shape)) for shape in _input_shapes(workload.plain))
-    if workload.own_inputs:
-        return f"its own inputs, {shapes}", "Change them in the factory."
-    if entry.origin != "user":
-        hint = "Change the clip with --frames or --size."
-    elif entry.has_our_backbone:
-        hint = "A block is told its width in an argument named `channels`, and --layout orders its axes."
-    else:
-        hint = "Change the clip with --frames, --size, --channels or --layout."
-    return f"a {shapes} clip ({workload.layout})", hint
 
 
 def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workload]:
@@ -161,12 +89,12 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
         build_hint = f"Its `size` is the pair {case.sides()}."
     with as_input_error(f"{case.model} could not be built", build_hint, as_unsupported=not is_users_model):
         workload = build(case)
-    inputs, general_hint = _describe_inputs(case, workload)
+    inputs, general_hint = describe_inputs(case, workload)
 
     def input_hint() -> str:
         """Advise on a rejected input. The search for flags takes seconds, so it runs only after a failure."""
         if suggest_flags and is_users_model and not workload.own_inputs:
-            suggestion = _suggest_flags(case)
+            suggestion = find_working_flags(case)
             if suggestion is not None:
                 return suggestion
         return general_hint
@@ -215,27 +143,12 @@ def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
         if workload is not None and is_built_by_user(case) and is_on_meta(workload.module):
             if isinstance(error, UnknownBlockMaskError):
                 raise Uncountable(str(error), workload) from error
-            inputs, general_hint = _describe_inputs(case, workload)
-            suggestion = _suggest_flags(case) if suggest_flags and not workload.own_inputs else None
+            inputs, general_hint = describe_inputs(case, workload)
+            suggestion = find_working_flags(case) if suggest_flags and not workload.own_inputs else None
             with as_input_error(f"{case.model} rejected {inputs}", suggestion or f"{general_hint} {_META_HINT}"):
                 raise
     # Either the model needs values, or it is broken. If it is broken, a real run gives the clearer error.
     return _count_by_running(case, suggest_flags=suggest_flags)
-
-
-def _require_expected_layout(case: Case, workload: Workload) -> None:
-    """Refuse a model that expects its clip's axes in another order.
-
-    Planning checks this only for the first case of a user's factory, so the other cases are checked here.
-    """
-    module = workload.module
-    # A stream that runs the model's own `step` method gets single frames, so there is no clip to check.
-    if steps_with_state(module):
-        return
-    # Any other `Stream` wraps a model, which it runs on a clip of the latest frames.
-    network = module.model if isinstance(module, Stream) else module
-    if layout := expected_layout(case, network, workload.own_inputs):
-        raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give `--layout {layout}`.")
 
 
 def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
@@ -243,7 +156,7 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
 
     `cost` is None if the counter could not follow the model. The memory then covers only the weights and the inputs.
     """
-    _require_expected_layout(case, workload)
+    require_expected_layout(case, workload)
     memory_bytes = workload.held_bytes() + other_array_bytes(workload.plain)
     if cost is None:
         params = params_of(workload.module)
@@ -372,7 +285,7 @@ def _onnx_counts(case: Case) -> Counts:
     file = expand_home(case.model)
     counts = count_graph(file, _input_shapes(workload.plain))
     held_mb = (file.stat().st_size + workload.held_bytes()) / 1e6
-    _require_expected_layout(case, workload)
+    require_expected_layout(case, workload)
     return counts.but(estimated_memory_mb=held_mb)
 
 

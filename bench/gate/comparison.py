@@ -20,10 +20,11 @@ from typing import Any
 
 from framecost.bench.gate import growth, matching
 from framecost.bench.gate.gpu_comparison import compare_on_gpu, estimates_of, replay_on
+from framecost.bench.gate.history import SearchContext
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import PairedTimings, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
-from framecost.bench.gate.search import SearchContext, find_commits
+from framecost.bench.gate.search import find_commits
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.digests import stamp_of

@@ -20,7 +20,8 @@ from framecost.bench.records.case import Case
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.block_layouts import detect_block_layout
-from framecost.bench.workload.build import create, expected_layout
+from framecost.bench.workload.expected_layout import expected_layout
+from framecost.bench.workload.factories import create
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName, ViTName
 from framecost.models.entry import Entry

@@ -3,9 +3,9 @@
 A factory is the function that builds an entry's module. It may return inputs with the module, which are its "own
 inputs". In shapes and layouts, B is the batch, C the channels, T the frames, H the height and W the width.
 
-A layout is the order of a clip's axes, such as "BCTHW". An entry's `origin` is "ours", "zoo" or "user", its
-`parameters` are those of its factory, and `is_graph` says that the model is an ONNX file. A "two-stream" model runs one
-network on the frames and another on their optical flow, and has nothing to do with a live stream.
+A layout is the order of a clip's axes, such as "BCTHW". An entry's `origin` is "ours", "zoo" or "user". A
+"two-stream" model runs one network on the frames and another on their optical flow, and has nothing to do with a live
+stream.
 
 A case's `tensor_type` is the dtype of its weights and inputs. Its `flow` names the estimator of optical flow that the
 user asked for, if any. `clip_of` makes its clip, from its `video` if it has one.
@@ -27,31 +27,22 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.block_layouts import set_up_blocks
-from framecost.bench.workload.block_masks import building_masks_in_parts
 from framecost.bench.workload.call import Call, tensors_in
-from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
-from framecost.bench.workload.holdings import (
-    has_torchscript_kernels,
-    is_on_meta,
-    quantised_weights,
-    stored_tensors_of,
-    tensors_of,
-)
-from framecost.bench.workload.inputs import OwnInputs, unpack
-from framecost.bench.workload.layout_detection import detect_layout, detect_layout_of_inputs
-from framecost.bench.workload.stored_weights import bitsandbytes_layers, cast_unquantised, is_ordinary
+from framecost.bench.workload.clips import DRIFT_PIXELS, LARGEST_TRIED_CLIP, clip_of, drifting_texture
+from framecost.bench.workload.factories import at_case_batch, create, require_inputs_fit
+from framecost.bench.workload.holdings import is_on_meta, quantised_weights, stored_tensors_of, tensors_of
+from framecost.bench.workload.inputs import OwnInputs
+from framecost.bench.workload.stored_weights import bitsandbytes_layers, cast_unquantised
 from framecost.bench.workload.torch_patches import replacing_uniform
-from framecost.errors import ContextError, FixedInputsError, UnsupportedError
+from framecost.errors import ContextError, UnsupportedError
 from framecost.models.layouts import to_layout
-from framecost.models.modes import set_training, stream
-from framecost.models.outside.hub import saved_model
+from framecost.models.modes import stream
 from framecost.models.outside.inserted import inserted_in
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
 from framecost.models.parts.latent import LatentNetwork
 from framecost.models.registry import is_outside, lookup
 from framecost.models.tuning.packed import packed_bytes
-from framecost.models.weights import load_weights
 
 # Only this many elements of a large weight are drawn at random, and the rest repeat them. The number is a prime, so
 # that the rows of a weight do not line up with the repeats and come out equal.
@@ -59,9 +50,6 @@ _DRAWN_ELEMENTS = 65_537
 # A stream's state is taken to grow for ever if it still grows after this many frames, or after twice the case's frames
 # if that is more.
 _MOST_FILLING_FRAMES = 520
-# Counting must not need the memory that a long clip takes. So no input with more elements than this is allocated for
-# a count, or to detect a model's layout.
-_LARGEST_TRIED_CLIP = 50e6
 
 
 @dataclass(frozen=True)
@@ -137,77 +125,6 @@ def _prompted_call(module: VideoLanguage, clips: Tensor, device: torch.device | 
     return _to_device(Call(module, (), inputs), device, dtype)
 
 
-def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
-    """Run the case's factory and load its weights. Returns the module in eval mode, and any inputs of the factory's."""
-    entry = lookup(case.model)
-    # This is set if the weights are those of a model that Hugging Face's transformers has saved.
-    pretrained_source = saved_model(case.model, case.weights)
-    # `entry.pretrained` gives an entry that builds the model with those weights. On the meta device only shapes matter,
-    # so that entry is not used, and nothing is downloaded.
-    if pretrained_source and entry.pretrained and torch.get_default_device().type != "meta":
-        entry = entry.pretrained(pretrained_source)
-    # `given_size` is one number for a square frame, and otherwise the height and the width.
-    settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
-    # This is the name under which the factory takes the number of channels, such as "in_chans".
-    if case.channels and entry.channels_argument:
-        settings[entry.channels_argument] = case.channels
-    if entry.is_graph:
-        settings["layout"] = case.layout
-    # A factory returns a module, or a tuple of a module and its inputs. `own_call` is the call on those inputs, if any.
-    with building_masks_in_parts():
-        module, own_call = unpack(case.model, entry.build(**settings | case.options))
-    if case.weights and not pretrained_source:
-        load_weights(module, case.weights)
-    set_training(module, False)
-    if own_call is None:
-        return module, None
-    channels = 3 if case.channels is None else case.channels
-    takes_frames = "frames" in entry.parameters
-    return module, OwnInputs(own_call, case.layout, case.frames, channels, factory_takes_frames=takes_frames)
-
-
-def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
-    """Refuse a factory's own inputs unless they fit the case, because a record must show the shape that was fed."""
-    entry = lookup(case.model)
-    shape = own_inputs.clip_shape()
-    if shape is None:
-        asks_for_other_frames = case.frames != entry.frames and "frames" not in entry.parameters
-        if entry.is_graph and (case.layout or asks_for_other_frames):
-            raise UnsupportedError(
-                f"{case.model} has no input that is a clip of {case.frames} frames. "
-                "Correct --frames, --size or --layout."
-            )
-        if case.batch > 1:
-            raise FixedInputsError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
-        if case.video:
-            raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
-    remedy = "Export it at that shape" if entry.is_graph else "Have the factory take and use `{}`"
-    if shape is not None:
-        _, _, frames, height, width = shape
-        # A case that gives only one side accepts any width.
-        has_other_width = case.frame_width is not None and width != case.frame_width
-        if frames != case.frames or height != case.size or has_other_width:
-            raise FixedInputsError(
-                f"{case.model} brings inputs with {frames} frames of {height} x {width}, not {case.frames} of "
-                f"{' x '.join(map(str, case.sides()))}. Use --frames {frames} --size {height}x{width}. "
-                f"For another clip: {remedy.format('frames` and `size').lower()}, or correct --layout."
-            )
-    if case.channels and (shape is None or shape[1] != case.channels):
-        raise UnsupportedError(
-            f"{case.model} brings inputs with {shape[1] if shape else 'no clip, and so no'} channels, not "
-            f"{case.channels}. {remedy.format('channels')}, or correct --layout."
-        )
-
-
-def _at_case_batch(own_inputs: OwnInputs, case: Case, *, needs_values: bool) -> OwnInputs:
-    """Give a factory's own inputs the case's batch size. If only shapes matter, a large batch takes no memory."""
-    shape = own_inputs.clip_shape()
-    grows_large = shape is not None and case.batch > shape[0] and math.prod(case.clip_shape()) > _LARGEST_TRIED_CLIP
-    if grows_large and not needs_values:
-        own_inputs = replace(own_inputs, call=own_inputs.call.mapped(lambda tensor: tensor.to("meta")))
-    return own_inputs.with_batch(case.batch)
-
-
 def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
     """Convert the module's unquantised tensors to `dtype`. Returns False if the module was left as it is.
 
@@ -277,7 +194,7 @@ def _stated_layout(case: Case) -> str:
 def _for_equal_videos(case: Case, dtype: torch.dtype, tensor: Tensor) -> Tensor:
     """Turn a processor's tensor for one black video into that for the case's batch, joined on the first axis."""
     shape = (case.batch * len(tensor), *tensor.shape[1:]) if case.batch > 1 else tensor.shape
-    if tensor.is_floating_point() and case.batch > 1 and math.prod(shape) > _LARGEST_TRIED_CLIP:
+    if tensor.is_floating_point() and case.batch > 1 and math.prod(shape) > LARGEST_TRIED_CLIP:
         # One value stands for all these pixels, so that they take no memory. Some models would take 0 for padding.
         return torch.ones((), dtype=dtype, device=case.device).expand(shape)
     if tensor.is_meta:
@@ -356,8 +273,8 @@ def _clip_workload(
     # Lazy layers make their weights in their first call, so they need a real input.
     has_lazy_layers = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
     if own_inputs:
-        _require_inputs_fit(own_inputs, case)
-        own_inputs = _at_case_batch(own_inputs, case, needs_values=real_pixels or has_lazy_layers)
+        require_inputs_fit(own_inputs, case)
+        own_inputs = at_case_batch(own_inputs, case, needs_values=real_pixels or has_lazy_layers)
         call = own_inputs.with_clip(clip_of(case)) if case.video and real_pixels else own_inputs.call
     elif real_pixels or has_lazy_layers:
         call = _call_on_clip(module, clip_of(case), layout)
@@ -426,38 +343,6 @@ def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnIn
                 third_step = Call(step, (frame(frames_fed), state), {}).on_copies()
             previous_shapes = shapes
     return Workload(third_step, layout, own_inputs=None, filling_frames=2)
-
-
-def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:
-    """Return the layout that a user's model needs, or None if it needs no other than the one that is assumed.
-
-    The assumed layout is BCTHW, or for a factory's own inputs the one that their shape suggests.
-    """
-    entry = lookup(case.model)
-    # There is nothing to detect if the layout is stated, or if the first layer is not the user's. Detection tries wrong
-    # layouts, on which TorchScript's own kernels would crash.
-    if case.layout or entry.origin != "user" or entry.has_our_backbone or has_torchscript_kernels(module):
-        return None
-    # A test's inputs are never replaced, so their layout does not matter.
-    if entry.built_on is not None:
-        return None
-    if own_inputs:
-        guessed = own_inputs.guessed_layout()
-        if guessed is None:
-            return None
-        detected = detect_layout_of_inputs(own_inputs)
-        if detected is None:
-            raise UnsupportedError(
-                f"Neither the shape of {case.model}'s input nor its first layer shows which axis is time. "
-                "Give --layout BCTHW, BTCHW or BTHWC."
-            )
-        return None if detected == guessed else detected
-    if math.prod(case.clip_shape()[1:]) > _LARGEST_TRIED_CLIP:
-        return None
-    # The trial clip gets the device and the type of this weight.
-    weight = next(filter(is_ordinary, module.parameters()), torch.empty(0, dtype=getattr(torch, case.tensor_type())))
-    detected = detect_layout(module, case.but(batch=1).clip_shape(), like=weight)
-    return None if detected == "BCTHW" else detected
 
 
 def is_all_ours(case: Case) -> bool:

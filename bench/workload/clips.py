@@ -19,6 +19,9 @@ from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import centred, resized, to_input
 from framecost.bench.video.reading import FrameSampler, sample
 
+# Counting must not need the memory that a long clip takes. So no input with more elements than this is allocated for
+# a count, or to detect a model's layout.
+LARGEST_TRIED_CLIP = 50e6
 # How far the synthetic texture moves in each frame: down, and to the right.
 DRIFT_PIXELS = (1, 2)
 # The texture is random noise that has been enlarged by this factor, which makes it smooth.

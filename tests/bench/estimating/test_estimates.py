@@ -227,7 +227,7 @@ def test_the_cache_grows_as_in_transformers_own_generation(folders, family, monk
 
 @pytest.mark.parametrize("family", ["qwen", "llava"])
 def test_a_replayed_batch_has_the_inputs_that_the_processor_makes(folders, family, monkeypatch):
-    monkeypatch.setattr("framecost.bench.workload.build._LARGEST_TRIED_CLIP", 0)
+    monkeypatch.setattr("framecost.bench.workload.build.LARGEST_TRIED_CLIP", 0)
     case = case_of(folders[family], frames=4, size=56, batch=3)
     real = build(case).plain.tensors()
     expanded = replay_case(case)

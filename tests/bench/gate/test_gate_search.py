@@ -11,8 +11,9 @@ from helpers import commit, git, record, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from framecost.bench.gate.history import Unbuildable
 from framecost.bench.gate.pairs import judge
-from framecost.bench.gate.search import Search, Unbuildable
+from framecost.bench.gate.search import Search
 from framecost.bench.records.gate import Commit, CommitChange, CommitSearch, Gate, Visit
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.gate import summary

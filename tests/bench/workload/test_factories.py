@@ -12,7 +12,9 @@ from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.studies.studies import count_with_failed_rows
 from framecost.bench.workers.terms import Limits
-from framecost.bench.workload.build import build, create, expected_layout
+from framecost.bench.workload.build import build
+from framecost.bench.workload.expected_layout import expected_layout
+from framecost.bench.workload.factories import create
 from framecost.errors import InputError, UnsupportedError
 
 WIDE = """

@@ -9,7 +9,9 @@ from torch import nn
 
 from framecost import InputError
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.workload.build import build, build_shapes, build_uninitialised, create, expected_layout
+from framecost.bench.workload.build import build, build_shapes, build_uninitialised
+from framecost.bench.workload.expected_layout import expected_layout
+from framecost.bench.workload.factories import create
 from framecost.models import registry
 
 FACTORIES = """
