@@ -12,6 +12,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -175,6 +176,11 @@ class Placement(TorchFunctionMode):
             reasons = self._destination
             if is_from_host_data and not reasons:
                 self._note_transfer(result, to_host=False)
+        elif name == "aten::_pack_padded_sequence":
+            # The lengths that it takes, and the batch sizes that it gives, are on the host wherever the data is.
+            reasons = self._reasons_of(arguments["input"])
+            _, batch_sizes = result
+            self.assume_on_host(batch_sizes, self._reasons_of(arguments["lengths"]))
         else:
             # The indices into a tensor may be on either device.
             is_indexing = name.startswith(("aten::index", "aten::_index")) and "indices" in arguments
@@ -249,6 +255,18 @@ class Placement(TorchFunctionMode):
             moved = self._run_to(destination, partial(torch.clone, moved))
         return moved
 
+    def _type(self, tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+        """Run `Tensor.type`. A type such as torch.cuda.FloatTensor, or its name, gives a device as well as a dtype."""
+        if dtype is None:
+            name = tensor.type()
+            is_told_of_gpu = tensor.is_cpu and _caller().is_model and not self.is_on_host(tensor)
+            return name.replace("torch.", "torch.cuda.") if is_told_of_gpu else name
+        tensor_type = resolve_name(dtype) if isinstance(dtype, str) else dtype
+        if not isinstance(getattr(tensor_type, "is_cuda", None), bool):
+            return tensor.type(dtype, non_blocking, **options)
+        device = "cuda" if tensor_type.is_cuda else "cpu"
+        return self._move(Tensor.to, (tensor, device, tensor_type.dtype, non_blocking), options)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -256,9 +274,8 @@ class Placement(TorchFunctionMode):
             kwargs = {}
         if func in _MOVING_METHODS:
             return self._move(func, args, kwargs)
-        # A type such as torch.FloatTensor names the CPU as well as a dtype.
-        if func is Tensor.type and len(args) > 1 and getattr(args[1], "is_cuda", None) is False:
-            return self._move(Tensor.to, (args[0], "cpu", args[1].dtype), {})
+        if func is Tensor.type:
+            return self._type(*args, **kwargs)
         if kwargs.get("device") is not None or (func in _device_constructors() and not tensors_in(args)):
             if func in (torch.as_tensor, torch.asarray) and isinstance(args[0], Tensor):
                 return self._move(Tensor.to, args[:1], {key: kwargs.get(key) for key in ("device", "dtype")})
@@ -266,7 +283,7 @@ class Placement(TorchFunctionMode):
             if func is torch.tensor and args and isinstance(args[0], Tensor):
                 self._note_copy(args[0], destination)
             return self._run_to(destination, partial(func, *args, **kwargs))
-        if func is Tensor.new_tensor:
+        if func in (Tensor.new_tensor, Tensor.new):
             return self._run_to(self._reasons_of(args[0]), partial(func, *args, **kwargs))
         return func(*args, **kwargs)
 

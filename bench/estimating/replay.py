@@ -347,6 +347,9 @@ def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Pl
         if options.by_site and may_keep_state and not placement.guessed_wrong and len(replays) == 1:
             second = replay_next_call()
             last = replace(last, kernels=second.kernels, syncs=second.syncs, kernels_by_site=second.kernels_by_site)
+        elif len(replays) > 1:
+            # A model that counts its calls may read a value only in some of them, as for a log.
+            last = replace(last, syncs=max((replay.syncs for replay in replays[1:]), key=Counter.total))
     state_grew = bool(state.growing_calls())
     # A search does not wait for late state that never came, so those calls must not count towards a replay's cost.
     needed_replays = replays if state_grew else replays[:1]

@@ -52,6 +52,13 @@ class SiteFinder:
             frame = frame.f_back
         return tuple([line for line in lines if is_user_file(line.file)] or lines)
 
+    def _note_node(self, number: int, site: Site) -> None:
+        # An operator that changes a view gets further nodes after it has run, so skipped numbers belong to the last.
+        if self._site_of_node:
+            last_number, last_site = next(reversed(self._site_of_node.items()))
+            self._site_of_node |= dict.fromkeys(range(last_number + 1, number), last_site)
+        self._site_of_node.setdefault(number, site)
+
     def site_of(self, operator: str) -> Site:
         """The site of an operator that runs now. In the backward pass, it has the lines of the forward pass."""
         lines = self._running_lines()
@@ -60,7 +67,7 @@ class SiteFinder:
         if node is None:
             # Autograd makes an operator's node just before the operator runs.
             newest_node = torch.autograd._get_sequence_nr() - 1
-            self._site_of_node.setdefault(newest_node, site)
+            self._note_node(newest_node, site)
         elif not lines:
             return self._site_of_node.get(node._sequence_nr(), site)._replace(operator=site.operator)
         return site

@@ -16,7 +16,7 @@ from torch.nn.functional import one_hot
 from torch.overrides import TorchFunctionMode
 
 from framecost.bench.estimating.sites import Site
-from framecost.bench.workload.call import tensors_in
+from framecost.bench.workload.call import MarkedTensors, tensors_in
 from framecost.bench.workload.torch_patches import running_autograd_code_under
 
 # The syncs of operators on the GPU that always have the same number.
@@ -53,6 +53,8 @@ _READ_ON_HOST = {
     "aten::index_fill_": "value",
     "aten::normal": "std",
 }
+# These nodes of the backward pass read whether their input has a zero. They skip that whenever operators are watched.
+_NODES_THAT_READ = ("ProdBackward0", "ProdBackward1", "CumprodBackward0")
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _MASK_TYPES = (torch.bool, torch.uint8)
 
@@ -74,6 +76,10 @@ class SyncCounter(TorchFunctionMode):
         self._is_on_host = is_on_host
         # This is set while a function runs whose syncs have been counted as a whole.
         self._is_paused = False
+        # The indices at which the forward pass has assigned a number from the host.
+        self._assigned_a_number = MarkedTensors()
+        # The sequence numbers of those _NODES_THAT_READ that have been counted.
+        self._counted_nodes: set[int] = set()
 
     def note(self, operator: str, syncs: int = 1) -> None:
         if syncs and not self._is_paused:
@@ -82,13 +88,21 @@ class SyncCounter(TorchFunctionMode):
     def _count_on_gpu(self, value: Any) -> int:
         return sum(not self._is_on_host(tensor) for tensor in tensors_in(value))
 
+    def _assigns_from_host(self, values: Tensor, indices: list[Tensor]) -> bool:
+        if self._is_on_host(values):
+            self._assigned_a_number.add(indices)
+            return True
+        # The backward pass assigns a zero at the same indices, and makes it on the device where the number was.
+        is_backward = torch._C._current_autograd_node() is not None
+        return is_backward and values.dim() == 0 and self._assigned_a_number.contains_all(indices)
+
     def _indexing_syncs(self, arguments: dict[str, Any]) -> int:
         indices = tensors_in(arguments["indices"])
         # A mask on the GPU is turned into positions, whose number the host must know. One on the host is no sync.
         gpu_masks = self._count_on_gpu([index for index in indices if index.dtype in _MASK_TYPES])
         # Positions on the host, as from a list, are copied to the GPU.
         copies = sum(self._is_on_host(index) for index in indices if index.dtype not in _MASK_TYPES)
-        if "values" in arguments and self._is_on_host(arguments["values"]):
+        if "values" in arguments and self._assigns_from_host(arguments["values"], indices):
             # torch runs `x[mask] = number` as masked_fill. In any other assignment, it copies the number to the GPU.
             is_masked_fill = gpu_masks == len(indices) == 1 and not arguments.get("accumulate")
             return 0 if is_masked_fill else gpu_masks + copies + 1
@@ -110,6 +124,10 @@ class SyncCounter(TorchFunctionMode):
     def note_operator(self, name: str, arguments: dict[str, Any]) -> None:
         """Count the syncs of an operator that runs on the GPU."""
         self.note("item" if name == "aten::_local_scalar_dense" else name, self._operator_syncs(name, arguments))
+        node = torch._C._current_autograd_node()
+        if node is not None and node.name() in _NODES_THAT_READ and node._sequence_nr() not in self._counted_nodes:
+            self._counted_nodes.add(node._sequence_nr())
+            self.note(node.name())
 
     def _function_syncs(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int | None:
         """The syncs of a whole function whose operators on the CPU would give a wrong number. Any other has None."""

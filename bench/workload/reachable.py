@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path, PurePath
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -169,6 +169,29 @@ def _contents(container: Any) -> list[Any]:
     return contents
 
 
+def _names_in(code: CodeType) -> list[str]:
+    """List the globals and attributes that code names, also in its comprehensions and inner functions."""
+    inner_code = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for inner in inner_code for name in _names_in(inner))]
+
+
+def _named_globals(function: FunctionType) -> list[Any]:
+    """List the globals that a function names, also those of the user's other files, as in `utils.TABLE`."""
+    names = _names_in(function.__code__)
+    values = [function.__globals__.get(name) for name in names]
+    seen_modules = set()
+    # The list grows while it is read, so that `package.utils.TABLE` is found too.
+    for value in values:
+        if isinstance(value, ModuleType) and value not in seen_modules:
+            seen_modules.add(value)
+            file = vars(value).get("__file__")
+            # A package without a file is a folder that has no __init__.py.
+            is_users_module = "__path__" in vars(value) if file is None else _is_users_file(file)
+            if is_users_module:
+                values += [vars(value).get(name) for name in names]
+    return values
+
+
 def _members_with_memory(value: Any) -> list[Any]:
     """List the values in which an object may hold memory.
 
@@ -181,6 +204,8 @@ def _members_with_memory(value: Any) -> list[Any]:
     # A bound method keeps its object alive.
     if isinstance(value, MethodType) and _is_user_function(value.__func__):
         return [value.__self__]
+    if _is_user_function(value):
+        return [*_members(value), *_named_globals(value)]
     return _members(value)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import runpy
 import warnings
 from collections import deque
 
@@ -57,6 +58,11 @@ SYNCS = {
     "a tensor from a list": (1, lambda x: x * torch.tensor([1.0, 2, 3, 4], device=x.device)),
     "a tensor from a number": (1, lambda x: x * torch.tensor(2.0, device=x.device)),
     "new_tensor": (1, lambda x: x * x.new_tensor([1.0, 2, 3, 4])),
+    "new": (1, lambda x: x * x.new([1.0, 2, 3, 4])),
+    "the type of another tensor": (1, lambda x: x + torch.ones(4).type(x.type())),
+    "a type of CUDA's": (1, lambda x: x + torch.ones(4).type(torch.cuda.FloatTensor)),
+    "the name of a type of the host's": (1, lambda x: x.type("torch.FloatTensor")),
+    "its own type": (0, lambda x: x.type(x.type()).type(torch.float64).type(dtype=x.dtype)),
     "made on the host": (1, lambda x: x + torch.arange(4).to(x)),
     "from NumPy": (1, lambda x: x + torch.from_numpy(np.ones(4)).to(x.device)),
     "a list of tensors": (2, lambda x: torch.tensor([x.min(), x.max()])),
@@ -155,6 +161,25 @@ class Net(torch.nn.Module):
     assert [site.operator for site in replay.syncs.elements()] == ["item"]
 
 
+def test_the_globals_of_another_file_are_on_the_host(tmp_path):
+    source = """
+import torch
+SIZES = torch.tensor([2, 2])
+TABLE = torch.ones(2)
+def scale(x):
+    parts = x.split(SIZES.tolist())
+    return [part * TABLE.to(x.device) for part in parts]
+"""
+    write({tmp_path / "utils.py": source, tmp_path / "net.py": "def forward(x):\n    return utils.scale(x)"})
+    spec = importlib.util.spec_from_file_location("utils", tmp_path / "utils.py")
+    utils = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(utils)
+    forward = runpy.run_path(str(tmp_path / "net.py"))["forward"]
+    forward.__globals__["utils"] = utils
+    replay = replayed(Apply(forward), torch.ones(4), on_values=True)
+    assert [site.operator for site in replay.syncs.elements()] == 2 * ["copy to the GPU"]
+
+
 def test_the_backward_pass_counts_at_the_lines_of_the_forward_pass():
     def forward(x, linear):
         y = linear(x)
@@ -165,6 +190,51 @@ def test_the_backward_pass_counts_at_the_lines_of_the_forward_pass():
     assert lines_in(by_line(replay.syncs)) == {line_of(forward, 2): 2}
     # The layer has a product forward, one for its weight's gradient, and a sum for its bias's.
     assert lines_in(by_line(replay.kernels_by_site))[line_of(forward, 1)] == 3
+
+
+@pytest.mark.parametrize(
+    ("expected", "function"),
+    [
+        (0, lambda y: assign(y, y > 0, 0.0)),
+        (0, lambda y: assign(y[0], y[0] > 0, 0.0)),
+        (2, lambda y: assign(y, positions(y), 0.0)),
+        (2, lambda y: assign(y[0], positions(y), 0.0)),
+        (1, lambda y: y.add_(y.exp().prod())),
+        (1, lambda y: y.add_(y.exp().prod(0))),
+        (1, lambda y: y.add_(y.exp().cumprod(0))),
+    ],
+)
+def test_syncs_of_a_training_step(expected, function):
+    def forward(x, linear):
+        y = linear(x)
+        function(y)
+        return y.exp()
+
+    replay = replayed(Apply(forward, nn.Linear(4, 4)), torch.randn(4, 4), on_values=False, mode="train")
+    assert replay.syncs.total() == expected
+    assert all(line_of(function) in " ".join(map(str, site.lines)) for site in replay.syncs)
+
+
+def test_lengths_that_are_fetched_to_pack_sequences_are_one_sync():
+    def forward(x):
+        lengths = (x > 0).sum(1)
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu())
+        return packed.data * int(packed.batch_sizes[0])
+
+    replay = replayed(Apply(forward), torch.ones(4, 4), on_values=True)
+    assert lines_in(by_line(replay.syncs)) == {line_of(forward, 2): 1}
+
+
+def test_a_value_that_is_read_in_every_tenth_call_is_a_sync():
+    class Logging(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x.sum().item() if self.calls % 10 == 0 else x
+
+    replay = replayed(Logging(), torch.ones(4), on_values=True)
+    assert lines_in(by_line(replay.syncs)) == {line_of(Logging.forward, 2): 1}
 
 
 def attend(x):
