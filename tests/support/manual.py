@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from string import Template
 
 import typer
 from helpers import ROOT
@@ -34,7 +35,11 @@ def shell_lines():
     """Every line of a page's `sh` blocks, and every framecost command in an example, without its comment."""
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     for example in EXAMPLES:
-        lines += re.findall(r"^[# ]*(framecost .*)", example.read_text(encoding="utf-8"), re.MULTILINE)
+        text = example.read_text(encoding="utf-8")
+        # A workflow's commands use the variables that its `env` sets.
+        variables = dict(re.findall(r"^  ([A-Z_]+): (\S+)$", text, re.MULTILINE))
+        found = re.findall(r"^[# ]*(framecost .*)", text, re.MULTILINE)
+        lines += [Template(line).safe_substitute(variables) for line in found]
     return list(dict.fromkeys(re.sub(r"\s+# .*", "", line) for line in lines if line.strip()))
 
 

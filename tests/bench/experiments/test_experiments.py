@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -68,4 +69,5 @@ def test_whole_networks_are_judged_by_their_structure_and_not_their_initial_weig
     write({"nets.py": NETS})
     blind, seeing = run(cli, "reversal", "nets.py:framewise", "nets.py:zeroed", "--size", 24, "--effort", "quick")
     assert blind["accuracy"] == 0.5 and seeing["accuracy"] > 0.9 and seeing["latency_ms"] > 0
-    assert "reaches 0.9 is nets.py:zeroed" in Path("out/report.md").read_text()
+    # The sentence gives no time if torch ran the convolution on its slow kernel.
+    assert re.search("(reaches 0.9 is|0.9 is reached by) nets.py:zeroed", Path("out/report.md").read_text())
