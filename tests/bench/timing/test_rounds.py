@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -75,7 +76,9 @@ def test_an_interval_covers_95_percent_at_any_fixed_number_of_processes(count):
 @pytest.mark.slow
 def test_intervals_cover_95_percent_under_the_real_rule():
     # Stopping at the first narrow interval covered 92%. Two and a half standard errors of 1,000 rounds are 1.7 points.
-    assert np.mean([covers(seed, EFFORTS["normal"], OURS) for seed in range(1000)]) > 0.933
+    # Scripted workers start at once, so they are held to as many generations as fit in a real table.
+    effort = replace(EFFORTS["normal"], max_processes=5)
+    assert np.mean([covers(seed, effort, OURS) for seed in range(1000)]) > 0.933
 
 
 @pytest.mark.parametrize(("waiting", "method"), [((), "slices"), ((SLOW,), "whole calls"), ((FAST,), "whole calls")])

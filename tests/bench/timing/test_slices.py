@@ -18,7 +18,7 @@ from framecost.bench.workers.serving import OwnTime
 
 on_linux = pytest.mark.skipif(not OwnTime.available, reason="needs Linux's scheduler statistics")
 
-# The baseline computes for 40 ms, and each of the others adds as much. `overlapped` takes 160 ms in all.
+# The baseline computes for 40 ms, and each of the others adds as much. `overlapped` and `pipelined` take 160 ms.
 PLANTED = """
 import ctypes, fcntl, itertools, sqlite3, subprocess, sys, threading, time, torch
 LIBC = ctypes.CDLL(None)
@@ -56,7 +56,7 @@ def overlapped():
     other = answers_after(0.16)
     return Net(lambda call: other.stdout.readline(), lambda: other.stdin.write(b"\\n"))
 def pipelined():
-    other = answers_after(0.04)
+    other = answers_after(0.12)
     other.stdin.write(b"\\n")
     return Net(lambda call: other.stdin.write(b"\\n"), other.stdout.readline)
 def lock():
@@ -98,7 +98,7 @@ def test_in_slices_a_sleep_outside_python_is_seen(run, monkeypatch):
 def test_a_wait_that_would_run_out_during_a_pause_is_seen(run, name):
     (row,) = (row for row in run(f"nets.py:{name}", "--baseline", "nets.py:base") if row["model"].endswith(name))
     # Other tests may slow any call, and can speed up none.
-    true_ms = 160 if name == "overlapped" else 80
+    true_ms = 160 if name in ("overlapped", "pipelined") else 80
     assert median(row["samples_ms"]) / row["levelled_by"] >= true_ms - 4
     assert 1.3 < row["latency_ratio"] < 1.5 * true_ms / 40
 
