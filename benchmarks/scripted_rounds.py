@@ -28,11 +28,12 @@ def two_speeds(seed, spell_s=0.5):
 
 
 def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLICED, control=None, **settings):
-    """Time `cases` against FAST. Each timing's `round` is the number of processes that its case was built in.
+    """Time `cases` against `baseline` or FAST. Each timing's `round` is the number of its case's processes.
 
     `work_ms` gives a call's time from the case and its process's number, and `slowness` the machine's at a moment.
     The calls of the cases in `on_the_wall_clock` go on while they are paused.
     """
+    baseline = settings.pop("baseline", FAST)
     clock, built = SimpleNamespace(now=0.0), Counter()
     fewest_turns, on_the_wall_clock = settings.pop("fewest_turns", 1), settings.pop("on_the_wall_clock", ())
 
@@ -61,7 +62,8 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLI
                 timed_case.time_movement: MovementReading(1, 1),
                 timed_case.ceiling: 1,
             }
-            return (answers | {timed_case.time_flow: None, timed_case.kernel_times: None}).get(job, Timing())
+            unmeasured = (timed_case.time_flow, timed_case.kernel_times, timed_case.time_layout_copies)
+            return None if job in unmeasured else answers.get(job, Timing())
 
         def call_ms(self):
             return work_ms(self.case, built[self.case])
@@ -92,7 +94,7 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLI
 
         close = pause
 
-    timing = Round(dict.fromkeys([FAST, *cases], FAST), effort, ScriptedWorker, lambda: clock.now, control)
+    timing = Round(dict.fromkeys([baseline, *cases], baseline), effort, ScriptedWorker, lambda: clock.now, control)
     return {case: timed.but(round=built[case]) for case, timed in timing.run(**settings).items()}
 
 

@@ -1,7 +1,6 @@
 """The shapes of clips: their frames' size, and the orders in which models want their axes. Ours is BCTHW."""
 
 from collections.abc import Sequence
-from functools import cache
 from numbers import Integral
 
 from torch import Tensor
@@ -69,9 +68,8 @@ def _require_fit(clip_shape: Sequence[int], layout: str) -> None:
         )
 
 
-@cache
 def shape_in_layout(clip_shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
-    """The shape that `to_layout` gives a (B, C, T, H, W) clip of this shape. It is cached, as timed calls ask."""
+    """The shape that `to_layout` gives a (B, C, T, H, W) clip of this shape."""
     _require_fit(clip_shape, layout)
     batch, channels, frames, height, width = clip_shape
     if layout == FOLDED:

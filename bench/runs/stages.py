@@ -26,10 +26,12 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Groups, Pipeline, Stage
 from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.empty_blocks import insertion_of
 from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.splitting import rounds_of
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
+from framecost.bench.workload.build import is_all_ours
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 
@@ -216,6 +218,10 @@ class InRounds(Stage):
         for case in cases:
             baseline = pipeline.study.plan.baselines[case]
             baselines[case] = baseline if baseline and rows[baseline].status == "ok" else None
+        for case in memory_mb.keys() & baselines.keys():
+            # A block's round also holds the cases that measure its insertion, which are no larger than it is.
+            if baselines[case] and (insertion := insertion_of(case)):
+                memory_mb[case] *= 1 + sum(each != baselines[case] for each in insertion)
         # A sweep's batch may bring along a baseline from another batch.
         most_cases = _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND
         rounds = rounds_of(baselines, memory_mb, most_cases, limit_mb=pipeline.study.limits.memory_mb)
@@ -245,7 +251,10 @@ class InRounds(Stage):
                     {each: [failure.outcome(), round_number] for each in self._cases_by_call[self.call_of(case)]}
                 )
 
-        timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
+        has_foreign = not all(map(is_all_ours, {*baselines, *filter(None, baselines.values())}))
+        timing = Round(
+            baselines, self.effort, start_worker, control=control, exports=pipeline.exports, has_foreign=has_foreign
+        )
         timed = timing.run(progress, save_failure)
         done = [case for case in baselines if case in timed]
         pipeline.add(

@@ -93,13 +93,16 @@ class ReadyWorkload:
         self.notes: list[str] = []
 
     @classmethod
-    def built(cls, case: Case, *, gives_memory_back: bool = False) -> "ReadyWorkload":
+    def built(cls, case: Case, *, gives_memory_back: bool = False, beside_foreign: bool = False) -> "ReadyWorkload":
         """Build the case in a worker, whose gradient mode and allocator are ours to set.
 
         With `gives_memory_back`, the allocator returns freed memory to the system, whatever the case asks for.
+        With `beside_foreign`, even a model of ours gets a process that is set up for other people's code. Its calls
+        take about 0.5% longer there, so the cases of one ratio must be set up alike.
         """
         torch.set_grad_enabled(False)
-        if not is_all_ours(case):
+        as_foreign = beside_foreign or not is_all_ours(case)
+        if as_foreign:
             # This makes garbage collection cost others' code what it would in a plain process.
             thaw_plain_objects()
         if gives_memory_back:
@@ -111,7 +114,7 @@ class ReadyWorkload:
         # Looking a model up imports its file. That comes before memory is metered, as the file may load other data.
         is_users = lookup(case.model).origin == "user"
         # Other people's code may size its own thread pools by torch's, so only our models are built on one thread.
-        with growth_without_imports() as grown_bytes, on_one_thread() if is_all_ours(case) else nullcontext():
+        with growth_without_imports() as grown_bytes, nullcontext() if as_foreign else on_one_thread():
             workload = build(case)
             outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
         # A test's call keeps the precision that the test has set.

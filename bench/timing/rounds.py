@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
@@ -30,6 +30,7 @@ from framecost.bench.records.scaling import levelled
 from framecost.bench.timing import shared_worker, timed_case
 from framecost.bench.timing.clock_check import SlicedWorker, slices_are_true, slices_may_have_caused
 from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.empty_blocks import insertion_of
 from framecost.bench.timing.rare_costs import all_uneven
 from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.shared_worker import Seat, SharedWorker
@@ -49,6 +50,7 @@ _MOST_BUILDERS = 8
 # A machine with other users keeps its speed for about a second, so calls longer than this are compared in slices,
 # which needs a process for each case.
 _LONGEST_SHARED_CALL_S = 0.4
+_NO_INSERTION = "Its added time is withheld, as its backbone failed with an empty block. Try a smaller input."
 _EXCLUSIVE_GPU = "Only one process may hold this GPU, so the cases took turns in one worker."
 
 
@@ -85,7 +87,7 @@ class Round:
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
     `control` is a case that other rounds time as well. `exports` is the folder of the exported models, which
-    runtimes other than torch load.
+    runtimes other than torch load. `has_foreign` says that some case has the user's or a zoo's code.
     """
 
     def __init__(
@@ -96,13 +98,20 @@ class Round:
         clock: Callable[[], float] = time.monotonic,
         control: Case | None = None,
         exports: Path | None = None,
+        has_foreign: bool = False,
     ) -> None:
         self.effort = effort
         self.start_worker = start_worker
         self.clock = clock
         self.control = control
         self.exports = exports
-        self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
+        self.has_foreign = has_foreign
+        asked = dict.fromkeys(filter(None, baselines.values())) | dict(baselines)
+        compared = [each for case, other in baselines.items() if other not in (None, case) for each in (case, other)]
+        self.insertions = {case: found for case in filter(None, compared) if (found := insertion_of(case))}
+        # These cases are timed only for the sake of the others' ratios, and get no result.
+        self._references = {*filter(None, [control]), *chain(*self.insertions.values())} - asked.keys()
+        self.baselines = dict.fromkeys(self._references) | asked
         # A case that fails is removed from `timings`.
         self.timings = {case: CaseReadings() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
@@ -145,13 +154,29 @@ class Round:
         return {case: self._result(case) for case in self._measured()}
 
     def _measured(self) -> list[Case]:
-        """The cases that have not failed, without the control."""
-        return [case for case in self.timings if case != self.control]
+        """The cases that have not failed, without those that are timed only for reference."""
+        return [case for case in self.timings if case not in self._references]
 
     def _baseline(self, case: Case) -> Case | None:
-        """The other case that this one is compared with, unless that has failed."""
+        """The other case that this one is compared with, unless a case that their ratio needs has failed."""
         baseline = self.baselines[case]
-        return baseline if baseline != case and baseline in self.timings else None
+        if baseline is None or baseline == case:
+            return None
+        needed = [baseline, *self.insertions.get(case, ()), *self.insertions.get(baseline, ())]
+        return baseline if all(each in self.timings for each in needed) else None
+
+    def _log_ratio(self, case: Case, other: Case, runners: Mapping[Case, Runner]) -> float:
+        """The log of the ratio of two cases' times in one generation, without the cost of inserting a block."""
+
+        def measured(own: Case, theirs: Case) -> float:
+            return log_ratio(runners[own].turns, runners[theirs].turns, in_slices=self.method is Method.SLICES)
+
+        def inserting(block: Case) -> float:
+            insertion = self.insertions.get(block)
+            is_timed = insertion is not None and all(each in self.timings for each in insertion)
+            return measured(*insertion) if insertion and is_timed else 0
+
+        return measured(case, other) - inserting(case) + inserting(other)
 
     def _result(self, case: Case) -> Timing:
         timings = self.timings[case]
@@ -163,7 +188,7 @@ class Round:
             timing.reference_ratio, timing.reference_interval = statistics.ratio_from_logs(timings.logs_over_control)
         # Unlike `baseline`, this may be the case itself, whose ratio is then exactly 1.
         denominator = self.baselines[case]
-        if denominator is not None and denominator in self.timings:
+        if denominator is not None and denominator in (case, baseline):
             ratio, interval = statistics.ratio_from_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
             timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
@@ -171,6 +196,8 @@ class Round:
             baseline_movement_ms = self.timings[denominator].movement_ms()
             if timing.movement_ms is not None and baseline_movement_ms is not None:
                 timing.extra_movement_ms = timing.movement_ms - baseline_movement_ms
+        elif denominator in self.timings:
+            timing = timing.adding(Setup(notes=[_NO_INSERTION]))
         main_interval = timing.ratio_interval if baseline else timing.interval_ms
         # `effort.precision` is the half-width that the effort aims for, as a share of the estimate.
         timing.noisy = main_interval is not None and statistics.half_width(main_interval) > self.effort.precision
@@ -212,7 +239,10 @@ class Round:
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(min(usable_cores(), _MOST_BUILDERS))
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
-            built = {case: builders.submit(self.workers[case].call, timed_case.build, case) for case in cases}
+            built = {
+                case: builders.submit(worker.call, timed_case.build, case, self.has_foreign)
+                for case, worker in self.workers.items()
+            }
             self._each(lambda case: built[case].result(), cases)
             yield
             list(builders.map(lambda worker: worker.close(), self.workers.values()))
@@ -225,7 +255,7 @@ class Round:
         is_first = timings.first_calls is None
         # The length of a call in the case's first process, which later processes are told.
         call_s = math.inf if is_first else timings.traits.call_s
-        reads_peak_memory = is_first and case != self.control
+        reads_peak_memory = is_first and case not in self._references
         found = worker.call(timed_case.warm_up, cache, reads_peak_memory, self.exports, call_s)
         if is_first:
             timings.first_calls = found
@@ -307,8 +337,12 @@ class Round:
             return [list(self.timings)]
         groups = DisjointSet(self.timings)
         compared = {case: baseline for case in self.timings if (baseline := self._baseline(case))}
-        alone = [case for case in self.timings if case not in compared and case not in compared.values()]
-        for case, other in (*compared.items(), *pairwise(alone)):
+        pairs = list(compared.items())
+        for block, insertion in self.insertions.items():
+            pairs += pairwise(case for case in (block, *insertion) if case in self.timings)
+        paired = set(chain(*pairs))
+        alone = [case for case in self.timings if case not in paired]
+        for case, other in (*pairs, *pairwise(alone)):
             groups.merge(case, other)
         return [list(group) for group in groups.subsets()]
 
@@ -330,14 +364,13 @@ class Round:
             if runner.failure:
                 self._fail(case, runner.failure)
         for case, timings in self.timings.items():
-            turns = runners[case].turns
-            timings.processes.append(turns)
+            timings.processes.append(runners[case].turns)
             # This is the share of the case's cores, or of its device, that other work took during the turns.
             timings.lost_shares.append(max(before.lost_share(after, case.threads), self._device_load))
             if baseline := self._baseline(case):
-                timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns, in_slices=in_slices))
+                timings.logs_over_baseline.append(self._log_ratio(case, baseline, runners))
             if self.control in self.timings:
-                timings.logs_over_control.append(log_ratio(turns, runners[self.control].turns, in_slices=in_slices))
+                timings.logs_over_control.append(self._log_ratio(case, self.control, runners))
 
     def _read_memory(self, case: Case) -> None:
         self.timings[case].memory.append(self.workers[case].call(timed_case.memory))
@@ -353,7 +386,7 @@ class Round:
             self._read_memory(case)
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
         # This keeps some activations alive, so it follows the reading of memory.
-        if case.is_block():
+        if case.is_block() and case not in self._references:
             timings.layout_ms += filter(None, [worker.call(timed_case.time_layout_copies)])
 
     def _trace_kernels(self, case: Case) -> None:

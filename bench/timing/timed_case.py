@@ -81,15 +81,17 @@ _current: _TimedCase
 _shared_cases: dict[Case, _TimedCase] = {}
 
 
-def build(case: Case, gives_memory_back: bool = False) -> None:
+def build(case: Case, beside_foreign: bool = False, *, gives_memory_back: bool = False) -> None:
     """Build the case that this worker will time.
 
     With `gives_memory_back`, freed memory returns to the system at once. That is slow, but makes resident memory exact.
+    `beside_foreign` says that the case is compared with one that has the user's or a zoo's code.
     """
     global _current
     # Libraries such as cuBLAS allocate their scratch space now, so that it does not count as the case's memory.
     workspace_bytes = DEVICES[case.device].take_workspaces()
-    _current = _TimedCase(ReadyWorkload.built(case, gives_memory_back=gives_memory_back), others_bytes=workspace_bytes)
+    ready = ReadyWorkload.built(case, gives_memory_back=gives_memory_back, beside_foreign=beside_foreign)
+    _current = _TimedCase(ready, others_bytes=workspace_bytes)
 
 
 def warm_up(cache: str, inspect: bool, exports: Path | None = None, call_s: float = math.inf) -> Timing:
@@ -286,13 +288,14 @@ def _turn() -> Turn:
     calls_before = sampler.calls
     faults_before = page_faults()
     # A foreign case may itself start work that holds a core, and the waits for that work are a part of its cost.
-    threads = _current.busy_threads if _has_own_clock() and not _current.ready.is_foreign else []
+    # In slices, the clock already leaves out all waits.
+    reads_waits = _has_own_clock() and not (_current.ready.is_foreign or _current.in_slices)
+    threads = _current.busy_threads if reads_waits else []
     queued_before_s = queued_s(threads)
     start = time.monotonic()
     samples, details = _current.ready.scenario.take_turn(sampler, _samples_of_a_turn)
     end = time.monotonic()
-    # This is the share of the turn spent waiting for a core. In slices, the clock already leaves such waits out.
-    waiting_share = 0 if _current.in_slices else (queued_s(threads) - queued_before_s) / (end - start)
+    waiting_share = (queued_s(threads) - queued_before_s) / (end - start)
     faults_per_call = (page_faults() - faults_before) / (sampler.calls - calls_before)
     return Turn(
         samples_ms=samples,

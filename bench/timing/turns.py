@@ -32,11 +32,14 @@ class Turn:
     # The share of the turn in which a thread waited for a core that other work held. It is 0 where that is not known.
     waiting_share: float = 0
 
+    def is_stalled(self) -> bool:
+        return self.waiting_share > _STALLED_SHARE
+
 
 def unstalled(turns: Sequence[Turn]) -> list[Turn]:
     """The turns that other work did not hold up. If it held up most of them, the half that waited least."""
-    most_waiting = max(_STALLED_SHARE, median_low(turn.waiting_share for turn in turns))
-    return [turn for turn in turns if turn.waiting_share <= most_waiting]
+    typical_share = median_low(turn.waiting_share for turn in turns)
+    return [turn for turn in turns if not turn.is_stalled() or turn.waiting_share <= typical_share]
 
 
 @dataclass(eq=False)
@@ -80,7 +83,7 @@ class _Progress:
         # Another turn is taken only if over half of it fits in the runner's time.
         has_enough = len(runner.turns) >= runner.fewest_turns and self.finished_s + self.turn_s / 2 > runner.seconds
         # If other work has stalled every turn so far, the runner gets one more.
-        all_stalled = all(turn.waiting_share > _STALLED_SHARE for turn in runner.turns)
+        all_stalled = all(turn.is_stalled() for turn in runner.turns)
         needs_another = all_stalled and len(runner.turns) == runner.fewest_turns
         return (has_enough and not needs_another) or runner.failure is not None
 

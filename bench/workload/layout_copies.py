@@ -20,10 +20,10 @@ from framecost.models.outside.inserted import inserted_in
 def leaves_out_copies(case: Case) -> bool:
     """Whether the case's figures leave out the copies between its backbone and its block's layout.
 
-    A network that is streamed or given trained weights is measured as it would be deployed, with them. A compiler or
-    another runtime chooses its own copies.
+    A network that is streamed or given trained weights is measured as it would be deployed, with them. A compiler, the
+    tuned path or another runtime chooses its own copies, and a CUDA graph replays those that it captured.
     """
-    runs_as_written = case.runtime == "torch" and case.optimize != "compile"
+    runs_as_written = case.runtime == "torch" and case.optimize not in ("compile", "tuned")
     # `is_block` says that the model is a backbone with a user's block. `weights` names any trained weights to load.
     return case.is_block() and runs_as_written and case.takes_whole_clips() and not case.weights
 
@@ -40,7 +40,7 @@ def copies_alone(call: Call) -> Callable[[], None]:
 
     def note(inserted: Any, args: tuple[Any, ...]) -> None:
         # The second argument tells deepcopy what to put in the block's place.
-        empty = copy.deepcopy(inserted, {id(inserted.block): _Empty()})
+        empty = copy.deepcopy(inserted, {id(inserted.block): EmptyBlock()})
         # The copy has this very hook too, which must not run again.
         empty._forward_pre_hooks.clear()
         empty.skips_copies = False
@@ -58,7 +58,7 @@ def copies_alone(call: Call) -> Callable[[], None]:
     return run
 
 
-class _Empty(nn.Module):
+class EmptyBlock(nn.Module):
     """A block that does nothing. It ignores any argument that tells it the number of frames."""
 
     def forward(self, x: Tensor, **frames: int) -> Tensor:

@@ -79,10 +79,11 @@ class TemporalShift(AroundConvolution):
             )
         else:
             shifted = torch.empty_like(x)
-            _zero_the_ends(shifted.view(clips.shape), moves)
+            shifted_clips = shifted.view_as(clips)
+            _zero_the_ends(shifted_clips, moves)
             for channels, offset in moves:
                 written, read, _ = frames_of(offset)
-                shifted.view(clips.shape)[:, written, channels] = clips[:, read, channels]
+                shifted_clips[:, written, channels] = clips[:, read, channels]
             shifted[:, moved:] = x[:, moved:]
         result: Tensor = conv(shifted)
         return result
