@@ -100,7 +100,7 @@ class OperatorWatcher(BaseDispatchMode):
 
 # A "constant" is a tensor that depends on neither the inputs nor the weights, such as a mask. One of this size or more
 # is not computed, so that counting a very large clip takes little memory.
-_LARGEST_CONSTANT_BYTES = 256e6
+LARGEST_CONSTANT_BYTES = 256e6
 # These operators take only the dtype and the device from their first argument, so their result is a constant.
 _COPY_DTYPE_AND_DEVICE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
 # torch's tags for operators whose result, or its shape, depends on the values of their arguments.
@@ -118,11 +118,12 @@ class ShapesOnly(BaseDispatchMode):
     # This turns off what the base class turned on. torch then raises an error for an operator that takes functions.
     supports_higher_order_operators = False
 
-    def __init__(self, module: nn.Module, device: str) -> None:
+    def __init__(self, module: nn.Module, device: str, largest_constant_bytes: float) -> None:
         super().__init__()
         self._device = device
+        self._largest_constant_bytes = largest_constant_bytes
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._known_results = KnownResults(self._fake_mode)
+        self._known_results = KnownResults(self._fake_mode, torch.device(device), self._run_on_fakes)
         # The fake results that are still alive, by id.
         self._live_results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         # A real storage is "opaque" if its values must be neither read nor written. That is true of the module's own
@@ -216,12 +217,12 @@ class ShapesOnly(BaseDispatchMode):
 
         if func is torch.ops.aten.index.Tensor:
             args = (args[0], self._masks_to_positions(args[1]))
-        result = self._known_results.result_of(func, args, kwargs, partial(self._run_on_fakes, func, args, kwargs))
+        result = self._known_results.result_of(func, args, kwargs)
 
         # Any other operator on constants runs for real once the fake result has shown that it is small enough.
         if all_constant:
             result_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(result))
-            if result_bytes < _LARGEST_CONSTANT_BYTES:
+            if result_bytes < self._largest_constant_bytes:
                 return func(*args, **kwargs)
         if func._schema.is_mutable:
             self._note_fake_writes(func, args, kwargs)
@@ -262,7 +263,9 @@ def start_autograd() -> None:
 
 
 @contextmanager
-def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
+def shapes_only(
+    module: nn.Module, device: str, largest_constant_bytes: float = LARGEST_CONSTANT_BYTES
+) -> Iterator[ShapesOnly]:
     """Prepare the module to run without values, and yield the mode under which to call it.
 
     The module's meta tensors are swapped for fake ones, and the caller must restore the module afterwards.
@@ -277,7 +280,7 @@ def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
     try:
         # A kernel that bypasses the dispatcher asks for a tensor's address. It must get an error, not a null pointer.
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            mode = ShapesOnly(module, device)
+            mode = ShapesOnly(module, device, largest_constant_bytes)
             prepare_bitsandbytes(module, mode.fake)
             _fake_meta_tensors(module, mode)
             prepare_layerwise_casting(module)

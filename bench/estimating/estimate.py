@@ -6,8 +6,9 @@ A replay's `peak` counts the bytes at the call's peak by `MemoryUse`, which is a
 a layer's name. Its `kernels` are those that the call would launch. `but` copies an object with some fields changed.
 """
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,18 +18,21 @@ from framecost.bench.estimating.gpu_work import ReplayedGroup, by_line, replays_
 from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
 from framecost.bench.estimating.limits import largest_batches, most_frames, needed_bytes
 from framecost.bench.estimating.model_state import GrowingState
-from framecost.bench.estimating.replay import Replay, replay_case
+from framecost.bench.estimating.replay import Replay, ReplayOptions, replay_case
 from framecost.bench.estimating.side_by_side import has_spare_core, side_by_side
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Estimated, GpuEstimate, LimitName
-from framecost.models.registry import lookup
+from framecost.models.registry import is_outside, lookup
 
 # The breakdown of memory names at most this many layers, each with more than this share of the peak.
 _MOST_LAYERS = 12
 _SMALLEST_SHARE = 0.01
 # The breakdown puts all the remaining memory under this name.
 OTHER_LAYERS = "(other)"
+# The models of our registry neither read nor cache their large constants. Computing the masks and tables of positions
+# for a long clip would take a third of a search's time.
+_LARGEST_CONSTANT_OF_OURS = 1e6
 
 
 def _capacity_bytes(gpu: Gpu) -> float:
@@ -110,24 +114,27 @@ def _with_time(estimate: GpuEstimate, gpu: Gpu, replay: Replay) -> GpuEstimate:
 
 
 def _find_limits(
-    case: Case, capacities: list[float], case_replay: Replay, replay: Callable[..., Replay]
+    case: Case, capacities: list[float], case_replay: Replay, options: ReplayOptions
 ) -> tuple[dict[float, Limit], dict[float, Limit]]:
     """Map each capacity to its largest batch, and to its most frames."""
+    # No model is alive now. Freezing keeps each later collection from visiting the libraries that the model imported.
+    gc.collect()
+    gc.freeze()
     # Only a video-language model has a context. Its replays at other sizes skip repeated layers, and the searches
     # compare them with one at the case's size that does so too.
-    start = replay(case) if case_replay.context_share else case_replay
-    find_batches = partial(largest_batches, case, start, replay, capacities)
-    find_lengths = partial(most_frames, case, start, replay, capacities)
+    start = replay_case(case, options) if case_replay.context_share else case_replay
+    find_batches = partial(largest_batches, case, start, options, capacities)
+    find_lengths = partial(most_frames, case, start, options, capacities)
     # A user's weights and any real inputs would take this machine's memory twice.
     if lookup(case.model).origin != "user" and not case_replay.real_bytes and has_spare_core():
         return side_by_side(find_batches, find_lengths)
     return find_batches(), find_lengths()
 
 
-def _estimates(case: Case, gpus: Sequence[Gpu], case_replay: Replay, replay: Callable[..., Replay]) -> Estimated:
-    """Make the full estimates from the case's own replay. `replay` replays it at other sizes."""
+def _estimates(case: Case, gpus: Sequence[Gpu], case_replay: Replay, options: ReplayOptions) -> Estimated:
+    """Make the full estimates from the case's own replay. `options` are for its replays at other sizes."""
     capacities = [_capacity_bytes(gpu) for gpu in gpus]
-    batches, lengths = _find_limits(case, capacities, case_replay, replay)
+    batches, lengths = _find_limits(case, capacities, case_replay, options)
     estimated = Estimated()
     for gpu, capacity in zip(gpus, capacities, strict=True):
         limits: dict[LimitName, Limit] = {"largest_batch": batches[capacity], "most_frames": lengths[capacity]}
@@ -152,6 +159,11 @@ def _withheld(cause: str, gpus: Sequence[Gpu], **known: Any) -> Estimated:
     return Estimated(estimates=[GpuEstimate(gpu=gpu.name, **known) for gpu in gpus], doubts={"estimates": cause})
 
 
+def _is_registered_by_us(case: Case) -> bool:
+    names = filter(None, [case.model, case.backbone])
+    return lookup(case.model).origin != "user" and not any(map(is_outside, names))
+
+
 def _estimates_of_group(case: Case, group: ReplayedGroup) -> Estimated:
     """Estimate the case on GPUs that would all run the same operators."""
     gpus, has_flash, outcome = group
@@ -166,8 +178,10 @@ def _estimates_of_group(case: Case, group: ReplayedGroup) -> Estimated:
         # Its memory and time may depend on the values, and a larger size cannot be run to find its limits.
         cause = "It does not run on shapes alone, so only its syncs and kernels are counted. Measure it on the GPU."
         return _withheld(f"{cause} {outcome.values_needed_at}", gpus, **_work_of(outcome))
-    replay = partial(replay_case, has_flash=has_flash, peak_only=True, may_start_late=outcome.state_grew)
-    return _estimates(case, gpus, outcome, replay)
+    options = ReplayOptions(has_flash=has_flash, peak_only=True, may_start_late=outcome.state_grew)
+    if _is_registered_by_us(case):
+        options = options._replace(largest_constant_bytes=_LARGEST_CONSTANT_OF_OURS)
+    return _estimates(case, gpus, outcome, options)
 
 
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from framecost.bench.counting.cases import RANDOM_LAYERS_DOUBT, has_random_macs
 from framecost.bench.estimating.model_state import NoEstimate
-from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
+from framecost.bench.estimating.replay import Replay, ReplayOptions, on_the_cpu, replay_case
 from framecost.bench.estimating.sites import Site
 from framecost.bench.host.user_code import describe, is_our_refusal
 from framecost.bench.planning.gpus import Gpu
@@ -37,12 +37,12 @@ def why_replay_failed(error: BaseException) -> str:
 
 def _replay_on_shapes_or_values(case: Case, has_flash: bool) -> Replay:
     try:
-        return replay_case(case, has_flash=has_flash, by_site=True)
+        return replay_case(case, ReplayOptions(has_flash=has_flash, by_site=True))
     except (Exception, SystemExit) as error:
         if isinstance(error, NoEstimate) or is_our_refusal(error):
             raise
         with suppress(Exception, SystemExit):
-            replay = replay_case(case, has_flash=has_flash, by_site=True, on_values=True)
+            replay = replay_case(case, ReplayOptions(has_flash=has_flash, by_site=True, on_values=True))
             replay.values_needed_at = describe(error)
             return replay
         raise

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
 from framecost.bench.estimating.capacity import Limit, Search, Trial
 from framecost.bench.estimating.model_state import NoEstimate
-from framecost.bench.estimating.replay import Replay, ReplayTooLongError
+from framecost.bench.estimating.replay import Replay, ReplayOptions, ReplayTooLongError, replay_case
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
@@ -83,16 +83,15 @@ def _trial_of(replay: Replay) -> Trial:
 class _AxisReplays:
     """Replays one case at other sizes of one axis, as far as this machine can afford.
 
-    `case_replay` is the replay at the case's own size. `replay(case, most_operators=...)` makes another, and raises
-    ReplayTooLongError once it has run more operators than that.
+    `case_replay` is the replay at the case's own size. `options` say how to make the others.
     """
 
     def __init__(
-        self, case: Case, axis: Literal["batch", "frames"], case_replay: Replay, replay: Callable[..., Replay]
+        self, case: Case, axis: Literal["batch", "frames"], case_replay: Replay, options: ReplayOptions
     ) -> None:
         self._case = case
         self._axis = axis
-        self._replay = replay
+        self._options = options
         self._case_replay = case_replay
         self.case_size: int = getattr(case, axis)
         # The part of the need that is the same at every size.
@@ -129,9 +128,10 @@ class _AxisReplays:
         most_real_bytes = self._case_replay.real_bytes + _REAL_INPUTS_SHARE * free_mb * 1e6
         if self._predicted(size, lambda replay: replay.real_bytes) > most_real_bytes:
             return Trial(doubt=_TOO_LARGE_HERE)
+        options = self._options._replace(most_operators=most_operators)
         try:
             with leaving_masks_unevaluated():
-                replay = self._replay(self._case.but(**{self._axis: size}), most_operators=most_operators)
+                replay = replay_case(self._case.but(**{self._axis: size}), options)
         except ReplayTooLongError:
             self._operators_left -= most_operators - case_operators
             return Trial(doubt=_TOO_MANY_OPERATORS)
@@ -207,17 +207,15 @@ def _frame_step(lengths: _AxisReplays) -> int | None:
 
 
 def largest_batches(
-    case: Case, case_replay: Replay, replay: Callable[..., Replay], capacities: list[float]
+    case: Case, case_replay: Replay, options: ReplayOptions, capacities: list[float]
 ) -> dict[float, Limit]:
     """Map each GPU's capacity in bytes to the largest batch that fits. `_AxisReplays` describes the rest."""
-    return _AxisReplays(case, "batch", case_replay, replay).limits(capacities, LARGEST_BATCH)
+    return _AxisReplays(case, "batch", case_replay, options).limits(capacities, LARGEST_BATCH)
 
 
-def most_frames(
-    case: Case, case_replay: Replay, replay: Callable[..., Replay], capacities: list[float]
-) -> dict[float, Limit]:
+def most_frames(case: Case, case_replay: Replay, options: ReplayOptions, capacities: list[float]) -> dict[float, Limit]:
     """Map each GPU's capacity in bytes to the most frames that fit. `_AxisReplays` describes the rest."""
-    lengths = _AxisReplays(case, "frames", case_replay, replay)
+    lengths = _AxisReplays(case, "frames", case_replay, options)
     step = _frame_step(lengths)
     if step is None:
         return dict.fromkeys(capacities, Limit(doubt=_ONE_LENGTH))

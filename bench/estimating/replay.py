@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from framecost.bench.counting.dispatch import ShapesOnly, shapes_only
+from framecost.bench.counting.dispatch import LARGEST_CONSTANT_BYTES, ShapesOnly, shapes_only
 from framecost.bench.counting.flex_attention import FLEX_ATTENTION
 from framecost.bench.counting.formulas import bytes_read, bytes_written, may_have_macs, touches_no_values
 from framecost.bench.counting.memory import LiveMemory, MemoryUse
@@ -71,14 +71,26 @@ class _OptimiserStep(NamedTuple):
 _OPTIMISER_STEPS = {"sgd": _OptimiserStep(passes=8, kernels=3), "adamw": _OptimiserStep(passes=20, kernels=8)}
 
 
-class _Options(NamedTuple):
-    """How to replay. `replay_call` describes each."""
+class ReplayOptions(NamedTuple):
+    """How to replay."""
 
-    most_operators: float
-    by_site: bool
-    on_values: bool
-    peak_only: bool
-    may_start_late: bool
+    # Whether the GPU has flash attention.
+    has_flash: bool = True
+    # The replay is stopped if it runs more operators than this.
+    most_operators: float = math.inf
+    # This notes the syncs and the sites.
+    by_site: bool = False
+    # This computes values, for a model that reads them.
+    on_values: bool = False
+    # Only memory is wanted, so the kernels are incomplete, and layers that cannot raise the peak may be skipped.
+    peak_only: bool = False
+    # This replays further calls of a model that counts its calls, even if its first call keeps nothing.
+    may_start_late: bool = True
+    # A constant of this size or more, such as a mask, is not computed.
+    largest_constant_bytes: float = LARGEST_CONSTANT_BYTES
+
+
+_USUAL = ReplayOptions()
 
 
 class ReplayTooLongError(Exception):
@@ -123,8 +135,6 @@ class Replay:
     # What the replay itself cost on this machine: the operators that it ran, and the bytes of inputs that were real.
     operators: int = 0
     real_bytes: int = 0
-    # The replay is stopped if it runs more operators than this.
-    most_operators: float = math.inf
     # For a video-language model: the share of its context window that it uses, and the kernels of each new token.
     context_share: float = 0
     token_kernels: Counter[Kernel] = field(default_factory=Counter)
@@ -141,7 +151,9 @@ class _KernelTally(Tally):
     # the operators that really run, so that default is switched off.
     counts_as_plain = False
 
-    def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool, placement: Placement, by_site: bool) -> None:
+    def __init__(
+        self, module: nn.Module, replay: Replay, *, tf32: bool, placement: Placement, options: ReplayOptions
+    ) -> None:
         super().__init__(module)
         # Scratch space is memory that an operator needs only while it runs. The default formula for it describes the
         # CPU, so it is replaced. cuDNN's scratch space goes into `workspace_bytes`, apart from the peak.
@@ -151,7 +163,7 @@ class _KernelTally(Tally):
         self._placement = placement
         # Kernels are counted here. When text is generated, this is pointed at `replay.token_kernels` after the prompt.
         self.kernels = replay.kernels
-        self._by_site = by_site
+        self._options = options
         self._sites = SiteFinder(_replay_once, lambda: self.current_layer)
         # In a replay by site, this is the site of the operator that has just run.
         self._site: Site | None = None
@@ -166,18 +178,21 @@ class _KernelTally(Tally):
         """Run one operator, and note its memory and the kernel that it would launch. This is called for each one."""
         result = run()
         self._replay.operators += 1
-        if self._replay.operators > self._replay.most_operators:
+        if self._replay.operators > self._options.most_operators:
             raise ReplayTooLongError
         self.note_randomness(name, arguments, run)
         is_on_host = self._placement.place(name, arguments, result)
-        if self._by_site and not is_on_host:
+        if self._options.by_site and not is_on_host:
             self._site = self._sites.site_of(name)
             self.sync_counter.note_operator(name, arguments)
         if not is_on_host:
             MADE_ON_GPU.add([tensor for tensor in tensors_in(result) if type(tensor) is torch.Tensor])
             self.note_memory(name, arguments, run, result)
         self._replay.live_bytes.append(self.memory.live_bytes)
-        if touches_no_values(name, run.func) or not tensors_in(result):
+        # Only convolutions have an argument named "groups". Their kernels decide cuDNN's workspace.
+        is_convolution = "groups" in arguments
+        needs_kernel = is_convolution or not self._options.peak_only
+        if not needs_kernel or touches_no_values(name, run.func) or not tensors_in(result):
             return result
         if name in QUANTISED_PRODUCTS:
             self._replay.unknown.add(_QUANTISED_WORK)
@@ -198,8 +213,6 @@ class _KernelTally(Tally):
         self.kernels[kernel] += 1
         if self._site is not None:
             self.kernels_by_site[self._site] += 1
-        # Only convolutions have an argument named "groups".
-        is_convolution = "groups" in arguments
         if is_convolution and "depthwise" not in kernel.kind:
             # cuDNN's workspace is taken to be one copy of the largest convolution's tensors. The copy of an expanded
             # input has its full size, though the kernel's bytes count each of its values once.
@@ -255,18 +268,16 @@ def _note_work_on_host(replay: Replay) -> None:
 
 
 def _replay_once(
-    call: Call, case: Case, rules: CudaRules, mode: ShapesOnly | RealValues, state: ModelState, options: _Options
+    call: Call, case: Case, rules: CudaRules, mode: ShapesOnly | RealValues, state: ModelState, options: ReplayOptions
 ) -> Replay:
     """Replay the next call of a module that is ready to run in `mode`. The peak includes what earlier calls kept."""
     module = call.module
     train = case.mode == "train"
-    replay = Replay(most_operators=options.most_operators)
+    replay = Replay()
     placement = state.placement
     placement.transfers = replay.transfers
     rules.recurrent_steps.clear()
-    make_tally = partial(
-        _KernelTally, replay=replay, tf32=case.dtype == "tf32", placement=placement, by_site=options.by_site
-    )
+    make_tally = partial(_KernelTally, replay=replay, tf32=case.dtype == "tf32", placement=placement, options=options)
     if isinstance(mode, RealValues):
         next_call = call.on_copies()
     else:
@@ -326,13 +337,17 @@ def _replay_once(
     return replay
 
 
-def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Placement, options: _Options) -> Replay:
+def _replay_until_steady(
+    call: Call, case: Case, rules: CudaRules, placement: Placement, options: ReplayOptions
+) -> Replay:
     """Replay calls until the model's state has its full size. Give the last call's kernels, and the highest peak."""
     module = call.module
     meta_weights = [tensor for tensor in tensors_of(module) if tensor.is_meta]
     with (
         restoring_state(module, restore_values=options.on_values),
-        nullcontext(RealValues()) if options.on_values else shapes_only(module, "cpu") as mode,
+        nullcontext(RealValues())
+        if options.on_values
+        else shapes_only(module, "cpu", options.largest_constant_bytes) as mode,
     ):
         set_training(module, case.mode == "train")
         state = ModelState(call, placement, meta_weights, may_start_late=options.may_start_late)
@@ -364,26 +379,13 @@ def _replay_until_steady(call: Call, case: Case, rules: CudaRules, placement: Pl
 
 
 def replay_call(
-    call: Call,
-    case: Case,
-    *,
-    has_flash: bool = True,
-    built_on_gpu: MarkedTensors | None = None,
-    most_operators: float = math.inf,
-    by_site: bool = False,
-    on_values: bool = False,
-    peak_only: bool = False,
-    may_start_late: bool = True,
+    call: Call, case: Case, options: ReplayOptions = _USUAL, built_on_gpu: MarkedTensors | None = None
 ) -> Replay:
     """Replay a call in the case's mode. Its peak leaves out the weights.
 
-    `has_flash` says whether the GPU has flash attention. `built_on_gpu` are tensors that the factory put on the GPU.
-    `by_site` notes the syncs and the sites, and `on_values` computes values. With `peak_only`, layers that cannot raise
-    the peak may be skipped, so the kernels are incomplete. `may_start_late` replays further calls of a model that
-    counts its calls, even if its first call keeps nothing.
+    `built_on_gpu` are the tensors that the factory put on the GPU.
     """
-    options = _Options(most_operators, by_site, on_values, peak_only, may_start_late)
-    rules = CudaRules(has_flash=has_flash)
+    rules = CudaRules(has_flash=options.has_flash)
     refuted: set[Hashable] = set()
     with rules.applied():
         while True:
@@ -402,18 +404,9 @@ def on_the_cpu(case: Case) -> Case:
     return case.but(device="cpu", dtype="float32" if case.dtype == "tf32" else case.dtype, video=None, new_tokens=None)
 
 
-def replay_case(
-    case: Case,
-    *,
-    has_flash: bool = True,
-    most_operators: float = math.inf,
-    by_site: bool = False,
-    on_values: bool = False,
-    peak_only: bool = False,
-    may_start_late: bool = True,
-) -> Replay:
-    """Build the case, without values unless `on_values`, and replay it. Its peak includes the weights."""
-    device = CudaDevice(is_ampere_or_later=has_flash)
+def replay_case(case: Case, options: ReplayOptions = _USUAL) -> Replay:
+    """Build the case, without values unless the options ask for them, and replay it. Its peak includes the weights."""
+    device = CudaDevice(is_ampere_or_later=options.has_flash)
     factory = FactoryWatcher()
     with ExitStack() as stack:
         # A user's code may also look for a GPU while its file is imported, and while it builds the model.
@@ -422,20 +415,13 @@ def replay_case(
             if is_users:
                 stack.enter_context(globals_recomputed())
             # A search builds a user's model again for each size, with real weights.
-            with drawing_weights_quickly() if peak_only else nullcontext(), factory if is_users else nullcontext():
-                workload = (build if on_values else build_shapes)(on_the_cpu(case))
+            drawing = drawing_weights_quickly() if options.peak_only else nullcontext()
+            with drawing, factory if is_users else nullcontext():
+                workload = (build if options.on_values else build_shapes)(on_the_cpu(case))
         skip_copies(workload.module, leaves_out_copies(case))
-        replay = replay_call(
-            workload.call(),
-            case,
-            has_flash=has_flash,
-            built_on_gpu=factory.on_gpu,
-            most_operators=most_operators,
-            by_site=by_site,
-            on_values=on_values,
-            peak_only=peak_only,
-            may_start_late=may_start_late and is_users,
-        )
+        if not is_users:
+            options = options._replace(may_start_late=False)
+        replay = replay_call(workload.call(), case, options, built_on_gpu=factory.on_gpu)
     replay.flash_mattered |= device.capability_was_read
     replay.size_doubt = why_size_is_unknown(workload.module)
     replay.peak += _weight_bytes(workload) - Counter({MemoryUse("weights"): replay.excess_attribute_bytes})

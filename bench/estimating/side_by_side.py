@@ -9,6 +9,7 @@ import torch
 
 from framecost.bench.counting.dispatch import start_autograd
 from framecost.bench.host import system
+from framecost.bench.host.machine import on_one_thread
 
 Result = TypeVar("Result")
 
@@ -39,7 +40,9 @@ def side_by_side(first: Callable[[], Result], second: Callable[[], Result]) -> t
     child.start()
     sender.close()
     try:
-        first_result = first()
+        # A second thread here would spin on the child's core.
+        with on_one_thread():
+            first_result = first()
         try:
             return first_result, receiver.recv()
         except EOFError:

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from framecost.bench.estimating.cuda_attention import FUSES_MORE_SHAPES, Attention, NoCudaKernel
 from framecost.bench.estimating.estimate import estimate_case
-from framecost.bench.estimating.replay import replay_call
+from framecost.bench.estimating.replay import ReplayOptions, replay_call
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.records.case import Case
 from framecost.bench.workload.call import Call
@@ -24,7 +24,7 @@ HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
 
 def replayed(module, shape=SHAPE, dtype=FULL, has_flash=True, mode="inference"):
     call = Call(module.to(dtype), (torch.empty(shape, dtype=dtype, device="meta"),), {})
-    return replay_call(call, Case(model="", frames=1, size=1, mode=mode), has_flash=has_flash)
+    return replay_call(call, Case(model="", frames=1, size=1, mode=mode), ReplayOptions(has_flash=has_flash))
 
 
 def mask_for(x):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.estimate import estimate_case
-from framecost.bench.estimating.replay import replay_case
+from framecost.bench.estimating.replay import ReplayOptions, replay_case
 from framecost.bench.planning.gpus import gpus_named
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no GPU")
@@ -123,7 +123,7 @@ def test_autocast_as_a_decorator_gives_the_types_that_it_would_on_cuda(own_case)
         found.extend([torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")])
 
     # The log changes with each call, and would have the replay wait for late state.
-    replay_case(own_case(lambda: Apply(forward, layer)), may_start_late=False)
+    replay_case(own_case(lambda: Apply(forward, layer)), ReplayOptions(may_start_late=False))
     half, full = torch.float16, torch.float32
     assert found == [half, torch.bfloat16, full, full, half, True, half]
     assert torch.get_autocast_dtype("cpu") == torch.bfloat16 and not torch.is_autocast_enabled("cpu")

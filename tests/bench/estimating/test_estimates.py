@@ -18,7 +18,7 @@ import framecost
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.estimating.latency import Kernel, latency_of, trains_3d_convolutions
-from framecost.bench.estimating.replay import replay_case
+from framecost.bench.estimating.replay import ReplayOptions, replay_case
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.workload.build import build, build_shapes
 from framecost.models.outside.video_language import Cache
@@ -251,7 +251,7 @@ def test_skipping_repeated_layers_leaves_the_peak_as_it_is(tmp_path):
     vision = {"depth": 6, "embed_dim": 32, "hidden_size": 48, "num_heads": 2, "mlp_ratio": 64}
     case = case_of(tiny_hub.qwen(tmp_path, vision=vision), frames=8, size=56)
     whole = replay_case(case)
-    skipping = replay_case(case, peak_only=True)
+    skipping = replay_case(case, ReplayOptions(peak_only=True))
     assert skipping.peak.total() == whole.peak.total() and skipping.operators < whole.operators
 
 
@@ -260,7 +260,7 @@ def test_skipping_repeated_windows_leaves_the_peak_as_it_is(tmp_path):
     vision = {"depth": 1, "embed_dim": 32, "hidden_size": 48, "num_heads": 2, "mlp_ratio": 64}
     case = case_of(tiny_hub.qwen(tmp_path, vision=vision), frames=8, size=56, batch=4)
     whole = replay_case(case)
-    skipping = replay_case(case, peak_only=True)
+    skipping = replay_case(case, ReplayOptions(peak_only=True))
     assert skipping.peak.total() == whole.peak.total() and skipping.operators < whole.operators
 
 

@@ -14,7 +14,7 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.counting.memory import MemoryUse
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP
-from framecost.bench.estimating.replay import replay_call, replay_case
+from framecost.bench.estimating.replay import ReplayOptions, replay_call, replay_case
 from framecost.bench.records.case import Case
 from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.workload.build import build
@@ -27,7 +27,9 @@ ACTIVATION, WEIGHT = 4 * ROWS * WIDTH, 4 * WIDTH * WIDTH
 def replayed(module, *shapes, dtype=torch.float32, **settings):
     inputs = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     # Some tests log sizes in `forward`. Such a log counts the calls, and would have a replay wait for late state.
-    return replay_call(Call(module, inputs, {}), Case(model="", frames=1, size=1, **settings), may_start_late=False)
+    return replay_call(
+        Call(module, inputs, {}), Case(model="", frames=1, size=1, **settings), ReplayOptions(may_start_late=False)
+    )
 
 
 def chain(layers):
@@ -40,7 +42,7 @@ def test_a_model_without_state_is_called_once(mode):
     inputs = []
     layers.register_forward_pre_hook(lambda _, args: inputs.append(args[0].dtype))
     call = Call(layers, (torch.empty(4, 8, device="meta"),), {})
-    replay_call(call, Case(model="", frames=1, size=1, mode=mode), may_start_late=True)
+    replay_call(call, Case(model="", frames=1, size=1, mode=mode), ReplayOptions(may_start_late=True))
     assert inputs == [torch.float32]
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.estimating.gpu_work import by_line, find_syncs, replay_by_site
-from framecost.bench.estimating.replay import replay_call
+from framecost.bench.estimating.replay import ReplayOptions, replay_call
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.records.case import Case
 from framecost.bench.workload.build import build
@@ -103,7 +103,7 @@ OTHER_SYNCS = {
 
 def replayed(module, *inputs, on_values, **settings):
     case = Case(model="", frames=1, size=1, **settings)
-    return replay_call(Call(module, inputs, {}), case, by_site=True, on_values=on_values)
+    return replay_call(Call(module, inputs, {}), case, ReplayOptions(by_site=True, on_values=on_values))
 
 
 def line_of(function, offset=0):
