@@ -9,7 +9,7 @@ cannot tell. A `Limit` is the largest size that fits with what rules out a large
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal
 
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -166,10 +166,14 @@ class _AxisReplays:
             size //= 2
         return size
 
-    def limits(self, capacities: Iterable[float], most: int, step: int = 1) -> dict[float, Limit]:
+    def limits(self, capacities: list[float], most: int, step: int = 1) -> dict[float, Limit]:
         """Map each GPU's capacity in bytes to the largest size that fits in it, up to `most`."""
-        # The next size shows how the need grows, and how the cost of a replay does.
-        sizes = [size for size in (self.case_size, self.case_size + step) if size <= max(most, self.case_size)]
+        sizes = [self.case_size]
+        # The next size shows how the need grows, and how the cost of a replay does. A size of 1 that fits nowhere
+        # already is the answer.
+        fits_nowhere = self.case_size == 1 and self.trial_at(1).need > max(capacities)
+        if self.case_size + step <= most and not fits_nowhere:
+            sizes.append(self.case_size + step)
         known = {size: self.trial_at(size) for size in sizes}
         search = Search(self.trial_at, known, self.fixed_need, step, most, quick_size=self._quick_size(most))
         # The smallest capacity comes first, since its replays cost least and guide the next search.

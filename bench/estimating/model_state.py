@@ -138,6 +138,10 @@ class ModelState:
         largest = itertools.accumulate((snapshot.bytes for snapshot in self._snapshots), max)
         return [call for call, (before, after) in enumerate(itertools.pairwise(largest), 1) if after > before]
 
+    def counts_calls(self) -> bool:
+        """Whether the last call has changed any counter or flag of the model's."""
+        return len(self._snapshots) > 1 and self._snapshots[-1].counters != self._snapshots[-2].counters
+
     def needs_another_call(self, operators: int) -> bool:
         """After a call of so many operators, say whether the next may need more memory. Raise if that never ends."""
         tensors, counters = self._find()
@@ -149,7 +153,7 @@ class ModelState:
 
         # The first snapshot is from before any call.
         calls = len(self._snapshots) - 1
-        counts_calls = counters != self._snapshots[-2].counters
+        counts_calls = self.counts_calls()
         is_costly = self._operators > _MOST_OPERATORS
         growing_calls = self.growing_calls()
         if not growing_calls:

@@ -122,6 +122,8 @@ class Replay:
     host_bytes: int = 0
     # By how much `Workload.held_bytes` overstates what the layers' plain attributes take on the GPU.
     excess_attribute_bytes: int = 0
+    # The bytes that the call has left allocated, apart from gradients. They may be anywhere, as in a global cache.
+    left_bytes: int = 0
     # Whether any call has added to the tensors that the model holds.
     state_grew: bool = False
     # The names of any work whose time cannot be estimated.
@@ -303,6 +305,7 @@ def _replay_once(
             tally.backward(loss_of(next_call()), module)
         else:
             next_call()
+    replay.left_bytes = tally.memory.live_bytes - tally.memory.trained_bytes
     # A replay of generation has set its own peak.
     if not replay.peak:
         replay.peak = tally.memory.peak(case.optimizer, updates_all_at_once=True)
@@ -359,7 +362,9 @@ def _replay_until_steady(
             replays.append(replay_next_call())
         last = replays[-1]
         # A first call may also do work that leaves no new state, as when it moves a table to the GPU for good.
-        if options.by_site and may_keep_state and not placement.guessed_wrong and len(replays) == 1:
+        # A call that has left no trace at all will be repeated exactly.
+        left_a_trace = may_keep_state and (last.left_bytes or last.syncs or last.transfers or state.counts_calls())
+        if options.by_site and left_a_trace and not placement.guessed_wrong and len(replays) == 1:
             second = replay_next_call()
             last = replace(last, kernels=second.kernels, syncs=second.syncs, kernels_by_site=second.kernels_by_site)
         elif len(replays) > 1:

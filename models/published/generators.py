@@ -88,4 +88,7 @@ def cogvideox_2b(*, frames: int, size: Size) -> DenoisingStep:
 def wan_vae(*, frames: int, size: Size) -> Decoding:
     """One decoding of a video by Wan2.1's causal 3D autoencoder. Its parameters include the encoder's."""
     latent_shape = (LATENT_CHANNELS, *latent_grid(frames, size))
-    return Decoding(library("diffusers").AutoencoderKLWan(), latent_shape)
+    model = library("diffusers").AutoencoderKLWan()
+    # This creates the counters that a first call would create, so that an estimate need not replay a second call.
+    model.clear_cache()
+    return Decoding(model, latent_shape)

@@ -1,5 +1,6 @@
 """Syncs and kernels. The expected syncs are from torch's CUDA sources and its own tests of set_sync_debug_mode."""
 
+import functools
 import importlib.util
 import inspect
 import runpy
@@ -324,3 +325,26 @@ def test_syncs_and_kernels_are_those_of_a_call_on_cuda(model):
             torch.cuda.synchronize()
     launching_operators = [event for event in profiler.events() if event.name.startswith("aten::") and event.kernels]
     assert replay.kernels.total() == pytest.approx(len(launching_operators), rel=0.2)
+
+
+@functools.cache
+def cached_table(length):
+    return torch.ones(length, device="cuda").cumsum(0).sin()
+
+
+class SetsItselfUp(nn.Module):
+    is_ready = False
+
+    def forward(self, x):
+        if not self.is_ready:
+            x.sin().cos()
+            self.is_ready = True
+        return x.exp()
+
+
+@pytest.mark.parametrize("module", [Apply(lambda x: x + cached_table(x.shape[-1])), SetsItselfUp()])
+def test_the_kernels_of_a_first_call_alone_are_left_out(module):
+    cached_table.cache_clear()
+    call = Call(module, (torch.ones(2, 3),), {})
+    replay = replay_call(call, Case(model="", frames=1, size=1), ReplayOptions(by_site=True, may_start_late=False))
+    assert replay.kernels.total() == 1
