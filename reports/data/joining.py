@@ -7,7 +7,7 @@ import pandas as pd
 
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data.cells import can_be_explained
-from framecost.reports.data.naming import group, input_and_conditions
+from framecost.reports.data.naming import group, input_and_conditions, is_users_model
 
 
 def _possible_names(machine: Machine, all_machines: Collection[Machine]) -> list[str]:
@@ -151,12 +151,20 @@ def _last_label(records: Sequence[Record]) -> str | None:
     return next((record.label for record in reversed(records) if record.label), None)
 
 
+def _class_of_block(record: Record) -> str | None:
+    """The class of a user's block. Its full name, PLACE:FILE:CLASS, is too long for a table or a sentence."""
+    return record.model.rpartition(":")[2] if record.is_block() and is_users_model(record) else None
+
+
 def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
-    """Give each network the last label that any run gave it, and make sure that no two networks share one."""
+    """Give each network the last label that any run gave it, and make sure that no two networks share one.
+
+    A user's block that has no label is called by its class.
+    """
     labelled_versions: list[tuple[str | None, list[Record]]] = []
     for model, members in group(records, lambda record: record.model).items():
         versions = _versions(members)
-        labels = [_last_label(version) for version in versions]
+        labels = [_last_label(version) or _class_of_block(version[0]) for version in versions]
         if len(set(labels)) < len(labels):
             labels = [f"{label or model} [version {number}]" for number, label in enumerate(labels, 1)]
         labelled_versions += zip(labels, versions, strict=True)

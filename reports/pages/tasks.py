@@ -190,8 +190,10 @@ def _users_block_finding(block: Record, ours: Sequence[Record]) -> str:
     best = min(as_cheap or as_able, key=_added_cost)
     if best.backbone != block.backbone or macs_over_baseline(block) is None:
         return f"{opening} {row_name(best)} {_NOT_COMPARABLE}"
-    amount = "more" if len(_solved_tasks(best)) > len(solved) or _reaches_further(best, block) else "the same"
-    comparison = f"solves {amount} and {_cost_phrase(best)}"
+    ability = "solves more" if len(_solved_tasks(best)) > len(solved) else "solves the same"
+    if _reaches_further(best, block):
+        ability += ", bridges a longer gap,"
+    comparison = f"{ability} and {_cost_phrase(best)}"
     if as_cheap:
         return f"{opening} These tasks show no gain over {row_name(best)}, which {comparison}."
     return f"{opening} None of ours does as much for less of both: {row_name(best)} {comparison}."

@@ -53,6 +53,10 @@ class Method(StrEnum):
         "that the machine's drift cancels. Each pair of processes gives one ratio, and the interval is over the "
         "pairs."
     )
+    EMPTY_BLOCK = (
+        "A user's block is not charged for being inserted. Its backbone is also timed with an empty block in the same "
+        "place and layout, and the block's ratio is divided by that one's."
+    )
     ROW_TIME = (
         "A row's time is its baseline's median multiplied by its ratio, so the columns agree. The row's own median "
         "would also hold the drift of the moments at which it ran."

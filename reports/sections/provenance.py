@@ -332,6 +332,8 @@ def timing_method(records: Sequence[Record]) -> list[str]:
     is_used = {
         Method.LATENCY: bool(timed),
         Method.RATIOS: any(record.latency_ratio for record in timed),
+        # `layout_bytes` is known, if only as 0, for each block that was measured without the backbone's copies.
+        Method.EMPTY_BLOCK: any(record.layout_bytes is not None and record.latency_ratio for record in timed),
         # `levelled_by` is the factor that made a row's time equal its baseline's time multiplied by its ratio.
         Method.ROW_TIME: any(record.levelled_by for record in timed),
         Method.RARE_COSTS: any(record.mean_ms for record in timed),

@@ -10,7 +10,7 @@ from helpers import FORMAT_1, MACHINE, record, stored_rows
 
 from framecost import InputError
 from framecost.bench.records.store import read_records
-from framecost.reports.data.joining import join
+from framecost.reports.data.joining import join, with_one_label_each
 from framecost.reports.formats.document import Table, unfolded
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
@@ -100,3 +100,15 @@ def test_a_model_that_changed_between_runs_gets_a_row_for_each_version(first, se
     records = [record(**counted | {"code": "old"} | first), record(**counted | {"code": "new"} | second)]
     tables = {block.name: block for block in report_of(join({"": records})).document if isinstance(block, Table)}
     assert [row[0] for row in tables["cases"].rows] == expected
+
+
+def test_a_users_block_is_called_by_its_class_unless_it_has_a_label_or_shares_the_name():
+    models = ["residual:a.py:Mix", "residual:a.py:Gate", "features:a.py:Gate", "a.py:build"]
+    records = [*map(record, models), record("blocks:a.py:Adapter", label="Ours")]
+    assert [each.label for each in with_one_label_each(records)] == [
+        "Mix",
+        "Gate (residual:a.py:Gate)",
+        "Gate (features:a.py:Gate)",
+        None,
+        "Ours",
+    ]

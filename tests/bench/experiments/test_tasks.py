@@ -164,7 +164,7 @@ OURS = [scored("pool-avg", 0), scored("conv1d", 20, order=[1, 1])]
 )
 def test_the_first_finding_weighs_the_users_block_against_ours(extra, verdict):
     first = report_of([*OURS, scored("residual:my.py:Block", extra, order=[1, 1])]).findings[0]
-    assert first.startswith("residual:my.py:Block solves order, but did not learn direction") and verdict in first
+    assert first.startswith("Block solves order, but did not learn direction") and verdict in first
 
 
 def with_gaps(row, *gaps):
