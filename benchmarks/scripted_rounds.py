@@ -33,7 +33,7 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLI
     `work_ms` gives a call's time from the case and its process's number, and `slowness` the machine's at a moment.
     The calls of the cases in `on_the_wall_clock` go on while they are paused.
     """
-    baseline = settings.pop("baseline", FAST)
+    baseline, insertions = settings.pop("baseline", FAST), settings.pop("insertions", None)
     clock, built = SimpleNamespace(now=0.0), Counter()
     fewest_turns, on_the_wall_clock = settings.pop("fewest_turns", 1), settings.pop("on_the_wall_clock", ())
 
@@ -94,7 +94,14 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLI
 
         close = pause
 
-    timing = Round(dict.fromkeys([baseline, *cases], baseline), effort, ScriptedWorker, lambda: clock.now, control)
+    timing = Round(
+        dict.fromkeys([baseline, *cases], baseline),
+        effort,
+        ScriptedWorker,
+        lambda: clock.now,
+        control,
+        insertions=insertions,
+    )
     return {case: timed.but(round=built[case]) for case, timed in timing.run(**settings).items()}
 
 

@@ -88,8 +88,8 @@ def cli(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     # The other test process would make rows busy, and those are measured again.
     monkeypatch.setattr(timings, "BUSY_SHARE", math.inf)
-    # Thirty calls show the rare costs that tests plant.
-    monkeypatch.setitem(EFFORTS, "normal", replace(EFFORTS["normal"], loop_s=0, loop_calls=30))
+    # Thirty calls show the rare costs that tests plant. A tiny model would fill its budget with needless processes.
+    monkeypatch.setitem(EFFORTS, "normal", replace(EFFORTS["normal"], loop_s=0, loop_calls=30, max_processes=0))
     # So that no sentence is wrapped.
     monkeypatch.setenv("COLUMNS", "400")
 

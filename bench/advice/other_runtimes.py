@@ -95,7 +95,7 @@ def _try_runtime(case: Case, ready: ReadyWorkload, effort: Effort, exports: Path
     ratio, interval = ratio_to_torch(case, ready, effort, exports)
     instruction = (
         f"Run the model as it is on {runtime.title}. "
-        f"In `framecost table`, --runtime {case.runtime} --export DIR writes it."
+        f"To export it, run framecost table with --runtime {case.runtime} --export DIR."
     )
     return Advice(fix=RUNTIME_FIX, what=instruction, ratio=ratio, interval=interval, output_error=error)
 

@@ -57,9 +57,9 @@ class _Layout(NamedTuple):
         """Unlike torch's test, this also asks for the usual strides on the axes that have one element."""
         return self.strides == make_contiguous_strides_for(self.shape)
 
-    def resized(self, new_side: Callable[[int], int]) -> "_Layout":
-        """The layout of a contiguous tensor in which each side has another length."""
-        shape = tuple(map(new_side, self.shape))
+    def resized(self, new_length: Callable[[int], int]) -> "_Layout":
+        """The layout of a contiguous tensor in which each axis has another length."""
+        shape = tuple(map(new_length, self.shape))
         return _Layout(shape, make_contiguous_strides_for(shape), self.dtype, self.device)
 
 
@@ -121,8 +121,8 @@ def _plain_view(func: Any) -> Any:
     return func if func.is_view and not may_copy else _HIDDEN_VIEWS.get(func)
 
 
-def _only_compares_sides(func: Any, args: Sequence[Any]) -> bool:
-    """Whether the call asks only which sides of its tensors are equal, and gives its results some of those sides."""
+def _only_compares_lengths(func: Any, args: Sequence[Any]) -> bool:
+    """Whether the call asks only which axes are equally long, and gives its results some of those lengths."""
     if func in _PRODUCTS:
         return True
     is_suited = func in _NORMS or (torch.Tag.pointwise in func.tags and not func._schema.is_mutable)
@@ -153,7 +153,7 @@ class KnownResults:
             return _map_layouts(self._new_tensor, self._results[key])
         if starts_with_fake and key in self._in_place:
             return args[0]
-        if _only_compares_sides(func, args):
+        if _only_compares_lengths(func, args):
             # If the tiny call fails, the full one below raises the error with the true sizes in it.
             with suppress(Exception):
                 self._results[key] = self._layouts_from_tiny_call(func, args, kwargs)
@@ -185,11 +185,11 @@ class KnownResults:
 
     def _layouts_from_tiny_call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Find the layouts of a call's results from the same call on tiny tensors, which serves for any sizes."""
-        # Equal sides stay equal, and unequal ones unequal. torch treats sides of 0 and 1 specially, so they stay.
-        tiny_sides = {0: 0, 1: 1}
+        # Equal lengths stay equal, and unequal ones unequal. torch treats 0 and 1 specially, so they stay.
+        tiny_lengths = {0: 0, 1: 1}
 
-        def shrunk(side: int) -> int:
-            return tiny_sides.setdefault(side, len(tiny_sides))
+        def shrunk(length: int) -> int:
+            return tiny_lengths.setdefault(length, len(tiny_lengths))
 
         def tiny(argument: Any) -> Any:
             if isinstance(argument, Tensor):
@@ -202,11 +202,11 @@ class KnownResults:
         key = _key(func, tiny_args, kwargs)
         if key not in _TINY_RESULTS:
             _TINY_RESULTS[key] = _layouts_of(self._run(func, tiny_args, kwargs), tiny_args)
-        true_sides = list(tiny_sides)
+        true_lengths = list(tiny_lengths)
 
         def enlarged(layout: _Layout) -> _Layout:
             if not layout.is_contiguous():
                 raise _UnusualError
-            return layout.resized(true_sides.__getitem__)
+            return layout.resized(true_lengths.__getitem__)
 
         return _map_layouts(enlarged, _TINY_RESULTS[key])

@@ -30,9 +30,9 @@ _MOST_LAYERS = 12
 _SMALLEST_SHARE = 0.01
 # The breakdown puts all the remaining memory under this name.
 OTHER_LAYERS = "(other)"
-# The models of our registry neither read nor cache their large constants. Computing the masks and tables of positions
-# for a long clip would take a third of a search's time.
-_LARGEST_CONSTANT_OF_OURS = 1e6
+# Computing the masks and tables of positions for a long clip would take a third of a search's time. No model of our
+# registry needs their values, so for those models a search computes no constant of this many bytes.
+_LARGEST_CONSTANT_IN_A_SEARCH = 1e6
 
 
 def _capacity_bytes(gpu: Gpu) -> float:
@@ -159,7 +159,7 @@ def _withheld(cause: str, gpus: Sequence[Gpu], **known: Any) -> Estimated:
     return Estimated(estimates=[GpuEstimate(gpu=gpu.name, **known) for gpu in gpus], doubts={"estimates": cause})
 
 
-def _is_registered_by_us(case: Case) -> bool:
+def _is_in_our_registry(case: Case) -> bool:
     names = filter(None, [case.model, case.backbone])
     return lookup(case.model).origin != "user" and not any(map(is_outside, names))
 
@@ -179,8 +179,8 @@ def _estimates_of_group(case: Case, group: ReplayedGroup) -> Estimated:
         cause = "It does not run on shapes alone, so only its syncs and kernels are counted. Measure it on the GPU."
         return _withheld(f"{cause} {outcome.values_needed_at}", gpus, **_work_of(outcome))
     options = ReplayOptions(has_flash=has_flash, peak_only=True, may_start_late=outcome.state_grew)
-    if _is_registered_by_us(case):
-        options = options._replace(largest_constant_bytes=_LARGEST_CONSTANT_OF_OURS)
+    if _is_in_our_registry(case):
+        options = options._replace(largest_constant_bytes=_LARGEST_CONSTANT_IN_A_SEARCH)
     return _estimates(case, gpus, outcome, options)
 
 

@@ -90,7 +90,7 @@ class ReplayOptions(NamedTuple):
     largest_constant_bytes: float = LARGEST_CONSTANT_BYTES
 
 
-_USUAL = ReplayOptions()
+_DEFAULT_OPTIONS = ReplayOptions()
 
 
 class ReplayTooLongError(Exception):
@@ -362,9 +362,10 @@ def _replay_until_steady(
             replays.append(replay_next_call())
         last = replays[-1]
         # A first call may also do work that leaves no new state, as when it moves a table to the GPU for good.
-        # A call that has left no trace at all will be repeated exactly.
-        left_a_trace = may_keep_state and (last.left_bytes or last.syncs or last.transfers or state.counts_calls())
-        if options.by_site and left_a_trace and not placement.guessed_wrong and len(replays) == 1:
+        # Unless the model may change late, as a user's may, a call that has left no trace will be repeated exactly.
+        left_a_trace = last.left_bytes or last.syncs or last.transfers or state.counts_calls()
+        next_call_may_differ = may_keep_state and (options.may_start_late or left_a_trace)
+        if options.by_site and next_call_may_differ and not placement.guessed_wrong and len(replays) == 1:
             second = replay_next_call()
             last = replace(last, kernels=second.kernels, syncs=second.syncs, kernels_by_site=second.kernels_by_site)
         elif len(replays) > 1:
@@ -384,7 +385,7 @@ def _replay_until_steady(
 
 
 def replay_call(
-    call: Call, case: Case, options: ReplayOptions = _USUAL, built_on_gpu: MarkedTensors | None = None
+    call: Call, case: Case, options: ReplayOptions = _DEFAULT_OPTIONS, built_on_gpu: MarkedTensors | None = None
 ) -> Replay:
     """Replay a call in the case's mode. Its peak leaves out the weights.
 
@@ -409,7 +410,7 @@ def on_the_cpu(case: Case) -> Case:
     return case.but(device="cpu", dtype="float32" if case.dtype == "tf32" else case.dtype, video=None, new_tokens=None)
 
 
-def replay_case(case: Case, options: ReplayOptions = _USUAL) -> Replay:
+def replay_case(case: Case, options: ReplayOptions = _DEFAULT_OPTIONS) -> Replay:
     """Build the case, without values unless the options ask for them, and replay it. Its peak includes the weights."""
     device = CudaDevice(is_ampere_or_later=options.has_flash)
     factory = FactoryWatcher()

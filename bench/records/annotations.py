@@ -50,7 +50,7 @@ class Annotations:
         labels = [record.label for record in records]
 
         def rows_named(option: str, name: str, *, match_printed_names: bool = True) -> list[int]:
-            """Find the positions of the rows whose model or label is `name`.
+            """Find the positions of the rows whose model, block or label is `name`.
 
             With `match_printed_names`, a row's printed name can match too. Errors say that `option` gave the name.
             """
@@ -58,7 +58,7 @@ class Annotations:
             spellings = {name, short_value(name)}
             positions = []
             for index, record in enumerate(records):
-                names = {record.model, labels[index]}
+                names = {record.model, record.block_class(), labels[index]}
                 if match_printed_names:
                     names.update(row_names[index])
                 if names & spellings:

@@ -240,6 +240,11 @@ class Record(
     def case(self) -> Case:
         return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
+    def block_class(self) -> str | None:
+        """The class of a user's temporal block, by which reports call it. Any other model gives None."""
+        is_users_block = self.is_block() and ":framecost." not in self.model
+        return self.model.rpartition(":")[2] if is_users_block else None
+
     def is_outside(self) -> bool:
         """Whether its model comes from the user's function, a zoo or an ONNX file, and not from a registered name."""
         # The first two kinds of names have a colon, as in my.py:build and torchvision:r3d_18.

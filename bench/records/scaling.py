@@ -22,7 +22,7 @@ def _scaled_times(timing: Timing, names: tuple[str, ...], factor: float) -> dict
     return {name: factor * ms for name, ms in times.items() if ms is not None}
 
 
-def _with_calls_scaled(timing: AnyTiming, factor: float) -> AnyTiming:
+def with_calls_scaled(timing: AnyTiming, factor: float) -> AnyTiming:
     """Scale the figures that come from the timed calls. `levelled_by` keeps the product of all such factors."""
     interval_ms = None
     if timing.interval_ms is not None:
@@ -46,7 +46,7 @@ def at_another_speed(timing: AnyTiming, factor: float) -> AnyTiming:
     the same share of the ceiling.
     """
     ceiling = None if timing.ceiling_gmacs_per_s is None else timing.ceiling_gmacs_per_s / factor
-    return _with_calls_scaled(timing, factor).but(
+    return with_calls_scaled(timing, factor).but(
         **_scaled_times(timing, _OTHER_TIMES, factor), ceiling_gmacs_per_s=ceiling
     )
 
@@ -65,7 +65,7 @@ def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
     # The new latency is a product, so on a log scale the squared half-widths of its two factors add up.
     log_half_widths = [math.log(high / low) / 2 for low, high in (interval, baseline.interval_ms)]
     margin = math.exp(math.hypot(*log_half_widths))
-    scaled = _with_calls_scaled(timing, latency_ms / timing.latency_ms).but(
+    scaled = with_calls_scaled(timing, latency_ms / timing.latency_ms).but(
         latency_ms=latency_ms,
         interval_ms=(latency_ms / margin, latency_ms * margin),
         # `busy` warns that other programs disturbed a timing. The new latency depends on both timings.

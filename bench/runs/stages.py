@@ -26,9 +26,9 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Groups, Pipeline, Stage
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.empty_blocks import insertion_of
+from framecost.bench.timing.empty_blocks import Insertion
 from framecost.bench.timing.rounds import Round
-from framecost.bench.timing.splitting import rounds_of
+from framecost.bench.timing.splitting import Splitter
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import is_all_ours
@@ -218,22 +218,20 @@ class InRounds(Stage):
         for case in cases:
             baseline = pipeline.study.plan.baselines[case]
             baselines[case] = baseline if baseline and rows[baseline].status == "ok" else None
-        for case in memory_mb.keys() & baselines.keys():
-            # A block's round also holds the cases that measure its insertion, which are no larger than it is.
-            if baselines[case] and (insertion := insertion_of(case)):
-                memory_mb[case] *= 1 + sum(each != baselines[case] for each in insertion)
         # A sweep's batch may bring along a baseline from another batch.
         most_cases = _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND
-        rounds = rounds_of(baselines, memory_mb, most_cases, limit_mb=pipeline.study.limits.memory_mb)
+        splitter = Splitter(baselines, memory_mb, limit_mb=pipeline.study.limits.memory_mb)
+        rounds = splitter.rounds(most_cases)
         for position, members in enumerate(rounds, 1):
             control = control_case(members[0].device) if is_sweep else None
             progress = partial(pipeline.progress, position=position, rounds=len(rounds))
-            self._time(pipeline, {case: baselines[case] for case in members}, control, progress)
+            self._time(pipeline, {case: baselines[case] for case in members}, splitter.insertions, control, progress)
 
     def _time(
         self,
         pipeline: Pipeline,
         baselines: dict[Case, Case | None],
+        insertions: Mapping[Case, Insertion],
         control: Case | None,
         progress: Callable[[float], None],
     ) -> None:
@@ -253,7 +251,13 @@ class InRounds(Stage):
 
         has_foreign = not all(map(is_all_ours, {*baselines, *filter(None, baselines.values())}))
         timing = Round(
-            baselines, self.effort, start_worker, control=control, exports=pipeline.exports, has_foreign=has_foreign
+            baselines,
+            self.effort,
+            start_worker,
+            control=control,
+            exports=pipeline.exports,
+            has_foreign=has_foreign,
+            insertions=insertions,
         )
         timed = timing.run(progress, save_failure)
         done = [case for case in baselines if case in timed]

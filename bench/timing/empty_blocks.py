@@ -2,14 +2,18 @@
 
 A user's temporal block runs inside a wrapper of ours, and in a process that is set up for other people's code. Together
 those add about 2% to a small ResNet's time, which our own blocks do not pay. So a round also times the backbone with an
-empty block in the same place and layout, and the backbone alone, and divides the block's ratios by theirs.
+empty block in the same place and layout, and the backbone alone, and takes their difference off the block's time.
 """
 
+import math
 from typing import NamedTuple
 
 from framecost.bench.planning.plan import baseline_of
 from framecost.bench.records.case import Case
 from framecost.bench.workload.layout_copies import EmptyBlock, leaves_out_copies
+
+# A stalled process could make the empty block seem to cost more than the user's whole call.
+_LARGEST_INSERTION_SHARE = 0.5
 
 
 class Insertion(NamedTuple):
@@ -27,3 +31,9 @@ def insertion_of(case: Case) -> Insertion | None:
     bare = baseline_of(case)
     assert bare is not None
     return Insertion(case.but(model=f"{place}:{EmptyBlock.__module__}:{EmptyBlock.__name__}", options={}), bare)
+
+
+def log_share_without_insertion(block_over_bare: float, empty_over_bare: float) -> float:
+    """The log of the share of a block's time that is left without its insertion, from the logs of two ratios."""
+    insertion_share = math.expm1(empty_over_bare) / math.exp(block_over_bare)
+    return math.log1p(-min(insertion_share, _LARGEST_INSERTION_SHARE))

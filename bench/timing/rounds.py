@@ -15,6 +15,7 @@ from enum import Enum, auto
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
@@ -26,11 +27,11 @@ from framecost.bench.host.load import CpuReading
 from framecost.bench.records import statistics
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Setup, Timing
-from framecost.bench.records.scaling import levelled
+from framecost.bench.records.scaling import levelled, with_calls_scaled
 from framecost.bench.timing import shared_worker, timed_case
 from framecost.bench.timing.clock_check import SlicedWorker, slices_are_true, slices_may_have_caused
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.empty_blocks import insertion_of
+from framecost.bench.timing.empty_blocks import Insertion, log_share_without_insertion
 from framecost.bench.timing.rare_costs import all_uneven
 from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.shared_worker import Seat, SharedWorker
@@ -50,7 +51,6 @@ _MOST_BUILDERS = 8
 # A machine with other users keeps its speed for about a second, so calls longer than this are compared in slices,
 # which needs a process for each case.
 _LONGEST_SHARED_CALL_S = 0.4
-_NO_INSERTION = "Its added time is withheld, as its backbone failed with an empty block. Try a smaller input."
 _EXCLUSIVE_GPU = "Only one process may hold this GPU, so the cases took turns in one worker."
 
 
@@ -87,7 +87,8 @@ class Round:
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
     `control` is a case that other rounds time as well. `exports` is the folder of the exported models, which
-    runtimes other than torch load. `has_foreign` says that some case has the user's or a zoo's code.
+    runtimes other than torch load. `has_foreign` says that some case has the user's or a zoo's code. `insertions`
+    maps a user's block to the cases that measure the cost of inserting it.
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class Round:
         control: Case | None = None,
         exports: Path | None = None,
         has_foreign: bool = False,
+        insertions: Mapping[Case, Insertion] | None = None,
     ) -> None:
         self.effort = effort
         self.start_worker = start_worker
@@ -107,11 +109,12 @@ class Round:
         self.exports = exports
         self.has_foreign = has_foreign
         asked = dict.fromkeys(filter(None, baselines.values())) | dict(baselines)
-        compared = [each for case, other in baselines.items() if other not in (None, case) for each in (case, other)]
-        self.insertions = {case: found for case in filter(None, compared) if (found := insertion_of(case))}
+        self.insertions = {block: cases for block, cases in (insertions or {}).items() if block in asked}
+        # The cause of the last failure of a case that was not asked for.
+        self._unasked_failure = ""
         # These cases are timed only for the sake of the others' ratios, and get no result.
-        self._references = {*filter(None, [control]), *chain(*self.insertions.values())} - asked.keys()
-        self.baselines = dict.fromkeys(self._references) | asked
+        self._unasked = {*filter(None, [control]), *chain(*self.insertions.values())} - asked.keys()
+        self.baselines = dict.fromkeys(self._unasked) | asked
         # A case that fails is removed from `timings`.
         self.timings = {case: CaseReadings() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
@@ -154,8 +157,8 @@ class Round:
         return {case: self._result(case) for case in self._measured()}
 
     def _measured(self) -> list[Case]:
-        """The cases that have not failed, without those that are timed only for reference."""
-        return [case for case in self.timings if case not in self._references]
+        """The cases that have not failed, without those that nobody asked for."""
+        return [case for case in self.timings if case not in self._unasked]
 
     def _baseline(self, case: Case) -> Case | None:
         """The other case that this one is compared with, unless a case that their ratio needs has failed."""
@@ -165,24 +168,13 @@ class Round:
         needed = [baseline, *self.insertions.get(case, ()), *self.insertions.get(baseline, ())]
         return baseline if all(each in self.timings for each in needed) else None
 
-    def _log_ratio(self, case: Case, other: Case, runners: Mapping[Case, Runner]) -> float:
-        """The log of the ratio of two cases' times in one generation, without the cost of inserting a block."""
-
-        def measured(own: Case, theirs: Case) -> float:
-            return log_ratio(runners[own].turns, runners[theirs].turns, in_slices=self.method is Method.SLICES)
-
-        def inserting(block: Case) -> float:
-            insertion = self.insertions.get(block)
-            is_timed = insertion is not None and all(each in self.timings for each in insertion)
-            return measured(*insertion) if insertion and is_timed else 0
-
-        return measured(case, other) - inserting(case) + inserting(other)
-
     def _result(self, case: Case) -> Timing:
         timings = self.timings[case]
         baseline = self._baseline(case)
         # `adding` makes a copy with another measurement's fields and notes.
         timing = timings.result().adding(Setup(notes=[_EXCLUSIVE_GPU] if self.is_exclusive else []))
+        if timings.logs_without_insertion:
+            timing = with_calls_scaled(timing, math.exp(fmean(timings.logs_without_insertion)))
         if self.control in self.timings:
             timing.reference_ms, _interval = statistics.latency(self.timings[self.control].samples())
             timing.reference_ratio, timing.reference_interval = statistics.ratio_from_logs(timings.logs_over_control)
@@ -197,7 +189,8 @@ class Round:
             if timing.movement_ms is not None and baseline_movement_ms is not None:
                 timing.extra_movement_ms = timing.movement_ms - baseline_movement_ms
         elif denominator in self.timings:
-            timing = timing.adding(Setup(notes=[_NO_INSERTION]))
+            note = f"Its added time is withheld, as the cost of inserting a block is unknown. {self._unasked_failure}"
+            timing = timing.adding(Setup(notes=[note]))
         main_interval = timing.ratio_interval if baseline else timing.interval_ms
         # `effort.precision` is the half-width that the effort aims for, as a share of the estimate.
         timing.noisy = main_interval is not None and statistics.half_width(main_interval) > self.effort.precision
@@ -255,7 +248,7 @@ class Round:
         is_first = timings.first_calls is None
         # The length of a call in the case's first process, which later processes are told.
         call_s = math.inf if is_first else timings.traits.call_s
-        reads_peak_memory = is_first and case not in self._references
+        reads_peak_memory = is_first and case not in self._unasked
         found = worker.call(timed_case.warm_up, cache, reads_peak_memory, self.exports, call_s)
         if is_first:
             timings.first_calls = found
@@ -367,10 +360,24 @@ class Round:
             timings.processes.append(runners[case].turns)
             # This is the share of the case's cores, or of its device, that other work took during the turns.
             timings.lost_shares.append(max(before.lost_share(after, case.threads), self._device_load))
+        self._note_ratios(runners)
+
+    def _note_ratios(self, runners: Mapping[Case, Runner]) -> None:
+        """Add this generation's ratios to the cases' readings, without the cost of inserting any block."""
+
+        def measured(own: Case, theirs: Case) -> float:
+            return log_ratio(runners[own].turns, runners[theirs].turns, in_slices=self.method is Method.SLICES)
+
+        corrections = dict.fromkeys(self.timings, 0.0)
+        for block, (empty, bare) in self.insertions.items():
+            if {block, empty, bare} <= self.timings.keys():
+                corrections[block] = log_share_without_insertion(measured(block, bare), measured(empty, bare))
+                self.timings[block].logs_without_insertion.append(corrections[block])
+        for case, timings in self.timings.items():
             if baseline := self._baseline(case):
-                timings.logs_over_baseline.append(self._log_ratio(case, baseline, runners))
+                timings.logs_over_baseline.append(measured(case, baseline) + corrections[case] - corrections[baseline])
             if self.control in self.timings:
-                timings.logs_over_control.append(self._log_ratio(case, self.control, runners))
+                timings.logs_over_control.append(measured(case, self.control) + corrections[case])
 
     def _read_memory(self, case: Case) -> None:
         self.timings[case].memory.append(self.workers[case].call(timed_case.memory))
@@ -386,7 +393,7 @@ class Round:
             self._read_memory(case)
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
         # This keeps some activations alive, so it follows the reading of memory.
-        if case.is_block() and case not in self._references:
+        if case.is_block() and case not in self._unasked:
             timings.layout_ms += filter(None, [worker.call(timed_case.time_layout_copies)])
 
     def _trace_kernels(self, case: Case) -> None:
@@ -427,6 +434,8 @@ class Round:
         if self.method is Method.ONE_PROCESS and not self.is_exclusive:
             # Another case may be the cause. In processes of their own, only the one that fails is lost.
             raise _ChangeMethod(Method.WHOLE_CALLS)
+        if case in self._unasked:
+            self._unasked_failure = failure.cause
         del self.timings[case]
         self.workers[case].close()
         self.on_failure(case, failure)

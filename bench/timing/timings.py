@@ -56,6 +56,8 @@ class CaseReadings:
     processes: list[list[Turn]] = field(default_factory=list)
     logs_over_baseline: list[float] = field(default_factory=list)
     logs_over_control: list[float] = field(default_factory=list)
+    # For each process of a user's block, the log of the share of its time that is not the cost of inserting it.
+    logs_without_insertion: list[float] = field(default_factory=list)
     # What the first warm-up found, such as the peak memory and the time to compile.
     first_calls: Timing | None = None
     traits: Traits = field(default_factory=Traits)

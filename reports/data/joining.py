@@ -7,7 +7,8 @@ import pandas as pd
 
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data.cells import can_be_explained
-from framecost.reports.data.naming import group, input_and_conditions, is_users_model
+from framecost.reports.data.naming import group, input_and_conditions, with_settings
+from framecost.reports.data.words import settings
 
 
 def _possible_names(machine: Machine, all_machines: Collection[Machine]) -> list[str]:
@@ -151,9 +152,14 @@ def _last_label(records: Sequence[Record]) -> str | None:
     return next((record.label for record in reversed(records) if record.label), None)
 
 
-def _class_of_block(record: Record) -> str | None:
-    """The class of a user's block. Its full name, PLACE:FILE:CLASS, is too long for a table or a sentence."""
-    return record.model.rpartition(":")[2] if record.is_block() and is_users_model(record) else None
+def _short_name_of_block(records: Sequence[Record]) -> str | None:
+    """Name a user's block by its class and its rows' shared options. PLACE:FILE:CLASS is too long for a table."""
+    first = records[0]
+    block_class = first.block_class()
+    if block_class is None:
+        return None
+    shared = dict(item for item in first.options.items() if all(item in row.options.items() for row in records))
+    return with_settings(block_class, settings(shared))
 
 
 def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
@@ -164,7 +170,7 @@ def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
     labelled_versions: list[tuple[str | None, list[Record]]] = []
     for model, members in group(records, lambda record: record.model).items():
         versions = _versions(members)
-        labels = [_last_label(version) or _class_of_block(version[0]) for version in versions]
+        labels = [_last_label(version) or _short_name_of_block(version) for version in versions]
         if len(set(labels)) < len(labels):
             labels = [f"{label or model} [version {number}]" for number, label in enumerate(labels, 1)]
         labelled_versions += zip(labels, versions, strict=True)

@@ -274,8 +274,10 @@ class Candidates:
         """Say what was measured of the chosen candidate, and what that measurement leaves out."""
         capacity = _capacity(best)
         limit = self._limit(best)
+        streams = self._streams(best)
         notes = {
-            "The budget holds no more.": limit == "budget",
+            "The budget holds no more.": limit == "budget" and streams == capacity.streams,
+            f"The budget holds only {streams} of them.": limit == "budget" and streams < capacity.streams,
             "The machine's memory holds no more.": limit == "memory",
             "A higher --effort tries more streams.": limit == "search" and best.run.effort != "careful",
             "Decoding takes time and memory on top: give --video FILE to count it.": not capacity.includes_decoding,

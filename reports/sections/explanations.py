@@ -55,7 +55,7 @@ class Method(StrEnum):
     )
     EMPTY_BLOCK = (
         "A user's block is not charged for being inserted. Its backbone is also timed with an empty block in the same "
-        "place and layout, and the block's ratio is divided by that one's."
+        "place and layout, and what that adds is taken off the block's time."
     )
     ROW_TIME = (
         "A row's time is its baseline's median multiplied by its ratio, so the columns agree. The row's own median "

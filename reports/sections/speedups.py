@@ -67,9 +67,12 @@ def speedup_findings(by_way: Mapping[str, Sequence[Speedup]]) -> list[str]:
                 findings.append(f"{way}={way_value} runs at {gains[0]} {times_the_speed}.")
                 continue
             ratios = [gain.ratio for gain in gains]
+            least = ratio(min(ratios))
+            most = ratio(max(ratios))
+            spread = "" if least == most else f" The least is {least}, and the most {most}."
             findings.append(
                 f"{way}={way_value} runs at {ratio(geometric_mean(ratios))} {times_the_speed}, in geometric mean over "
-                f"{cases(len(ratios))}. The least is {ratio(min(ratios))}, and the most {ratio(max(ratios))}."
+                f"{cases(len(ratios))}.{spread}"
             )
     return findings
 

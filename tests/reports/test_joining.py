@@ -9,6 +9,7 @@ import pytest
 from helpers import FORMAT_1, MACHINE, record, stored_rows
 
 from framecost import InputError
+from framecost.bench.records.annotations import Annotations
 from framecost.bench.records.store import read_records
 from framecost.reports.data.joining import join, with_one_label_each
 from framecost.reports.formats.document import Table, unfolded
@@ -105,10 +106,14 @@ def test_a_model_that_changed_between_runs_gets_a_row_for_each_version(first, se
 def test_a_users_block_is_called_by_its_class_unless_it_has_a_label_or_shares_the_name():
     models = ["residual:a.py:Mix", "residual:a.py:Gate", "features:a.py:Gate", "a.py:build"]
     records = [*map(record, models), record("blocks:a.py:Adapter", label="Ours")]
+    records.append(record("blocks:a.py:Conv", options={"kernel": 5}))
+    accuracies = Annotations(accuracies={"Mix": "71"}).changes(records, [()] * len(records))
+    assert [each.get("accuracy") for each in accuracies] == [71, None, None, None, None, None]
     assert [each.label for each in with_one_label_each(records)] == [
         "Mix",
         "Gate (residual:a.py:Gate)",
         "Gate (features:a.py:Gate)",
         None,
         "Ours",
+        "Conv (kernel=5)",
     ]

@@ -25,7 +25,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.timing import ready, timed_case
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
-from framecost.bench.timing.splitting import rounds_of
+from framecost.bench.timing.splitting import Splitter
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
@@ -117,7 +117,9 @@ def test_a_round_fits_the_host_the_device_and_the_limit(monkeypatch, host_mb, de
     monkeypatch.setitem(DEVICES, "cuda", Scripted(exclusive, device_mb))
     monkeypatch.setattr(devices, "memory_bytes", lambda: (host_mb * MB, host_mb * MB))
     cases = [Case(model="any", frames=frames, size=1, device="cuda") for frames in range(1, 7)]
-    assert [len(each) for each in rounds_of(dict.fromkeys(cases), dict.fromkeys(cases, 1000), 32, limit_mb)] == sizes
+    assert [
+        len(each) for each in Splitter(dict.fromkeys(cases), dict.fromkeys(cases, 1000), limit_mb).rounds(32)
+    ] == sizes
 
 
 @pytest.mark.parametrize(
