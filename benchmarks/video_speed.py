@@ -43,7 +43,7 @@ def some(path):
 
 def everything(path):
     with av.open(path) as file:
-        file.streams.video[0].thread_type = "AUTO"
+        file.streams.video[0].cctx.thread_type = "AUTO"
         return sum(1 for _ in file.decode(video=0))
 
 

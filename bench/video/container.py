@@ -8,13 +8,12 @@ from array import array
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import dropwhile
 from pathlib import Path
 
 import av
 import numpy as np
-from av import VideoFrame
+from av import AVRational, VideoFrame
 from av.container import InputContainer
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
@@ -46,7 +45,7 @@ def open_video(path: Path, threads: int = 1) -> Iterator[tuple[InputContainer, V
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty. Copy it again.")
     try:
-        container = av.open(f"file:{path.absolute()}", container_options=_LOCAL_ONLY, metadata_errors="replace")
+        container = av.open(f"file:{path.absolute()}", container_options=_LOCAL_ONLY)
     except av.FFmpegError:
         raise InputError(
             f"{path} is not a video in a known container, or is cut off before its index. Name a whole mp4, mov, mkv, "
@@ -60,11 +59,11 @@ def open_video(path: Path, threads: int = 1) -> Iterator[tuple[InputContainer, V
                 f"{path} has {'only audio' if container.streams.audio else 'no video track'}. Name a video."
             )
         stream = streams[0]
-        if stream.codec_context is None:
+        if stream.cctx is None:
             raise InputError(f"FFmpeg has no decoder for the video in {path}. Convert it to H.264.")
         # This lets the decoder's threads work both on several frames at once and on the parts of one frame.
-        stream.thread_type = "AUTO"
-        stream.thread_count = threads
+        stream.cctx.thread_type = "AUTO"
+        stream.cctx.thread_count = threads
         yield container, stream
 
 
@@ -143,8 +142,7 @@ def _is_truncated(container: InputContainer, video: VideoStream, scan: _PacketSc
         return True
     ends_s = {}
     for index, end in scan.stream_ends.items():
-        time_base = container.streams[index].time_base
-        if time_base is not None:
+        if time_base := container.streams[index].time_base:
             ends_s[index] = end * float(time_base)
     if container.duration is not None:
         # Unlike a stream's time base, `av.time_base` is the number of ticks in a second.
@@ -156,7 +154,7 @@ def _is_truncated(container: InputContainer, video: VideoStream, scan: _PacketSc
     # FFmpeg estimates a truncated avi's duration from the part that is left, so only the header's count of frames
     # shows the loss. That count includes dropped frames, which take up time and have no packet.
     frames_present: float = scan.frame_count
-    if video.index in ends_s and video.average_rate is not None:
+    if video.index in ends_s and video.average_rate:
         frames_present = max(frames_present, ends_s[video.index] * float(video.average_rate))
     return video.frames > frames_present + _TOLERATED_MISSING_FRAMES
 
@@ -166,7 +164,7 @@ def index_of(path: Path) -> Index:
     with open_video(path) as (container, stream):
         scan = _PacketScan(container, stream)
         is_truncated = _is_truncated(container, stream, scan)
-        codec = stream.codec_context.codec.canonical_name
+        codec = stream.cctx.codec.canonical_name
         # FFmpeg names a family of formats by a list, such as "mov,mp4,m4a", and the first stands for them all.
         format_name = container.format.name.split(",")[0]
         time_base = stream.time_base
@@ -196,13 +194,13 @@ class Display:
     The first frame sets the size and the rotation. Later frames get the same, even if they are stored otherwise.
     """
 
-    def __init__(self, first: VideoFrame, pixel_aspect: Fraction | None, threads: int) -> None:
+    def __init__(self, first: VideoFrame, pixel_aspect: AVRational, threads: int) -> None:
         self._threads = threads
         self._width = max(1, round(first.width * pixel_aspect)) if pixel_aspect else first.width
         self._height = first.height
         matrix = first.side_data.get("DISPLAYMATRIX")
         # FFmpeg's 3 x 3 display matrix starts with a, b, _, c, d. It shows the point (x, y) at (ax + cy, bx + dy).
-        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
         self._is_sideways = abs(b) > abs(a)
         row_factor, column_factor = (b, c) if self._is_sideways else (d, a)
         # A negative factor mirrors its axis.

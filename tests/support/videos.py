@@ -32,13 +32,13 @@ def _encode(path, codec="libx264", frames=50, size=(96, 64), pixels="yuv420p", t
     with av.open(str(path), "w", options=more.get("muxer", {})) as file:
         if codec:
             video = file.add_stream(codec, 25, GROUP_OF_12.get(codec, {}))
-            video.width, video.height, video.pix_fmt = *size, pixels
+            video.cctx.width, video.cctx.height, video.cctx.pix_fmt = *size, pixels
             if times:
-                video.codec_context.time_base = Fraction(1, 1000)
+                video.cctx.time_base = Fraction(1, 1000)
             if "rotation" in more:
                 video.set_display_rotation(more["rotation"], hflip=more.get("mirrored", False))
             if "aspect" in more:
-                video.codec_context.sample_aspect_ratio = more["aspect"]
+                video.cctx.sample_aspect_ratio = more["aspect"]
         if audio:
             sound = file.add_stream("aac", 8000, layout="mono")
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * 3), np.float32), "fltp", "mono")

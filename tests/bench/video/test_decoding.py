@@ -77,6 +77,14 @@ def test_a_wrong_count_in_the_header_is_ignored(tmp_path, claimed):
     assert_same_frames(read(path, Some(1)), expected)
 
 
+def test_a_tag_that_is_not_utf_8_is_ignored(tmp_path):
+    path = make_video(tmp_path / "a.avi", "mpeg4", frames=3)
+    expected, data = every_frame(path), path.read_bytes()
+    assert b"Lavf" in data
+    path.write_bytes(data.replace(b"Lavf", "café".encode("latin-1")))
+    assert_same_frames(read(path), expected)
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
 def test_frames_are_turned_as_a_player_would(tmp_path, degrees, mirrored):
