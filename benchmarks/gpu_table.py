@@ -57,8 +57,8 @@ def table():
 
 
 def repeat():
-    """The ratios of device time in two runs are within 2 points."""
-    gaps = (default_table().device_ratio - measured("second", "table")[0].device_ratio).abs()
+    """The ratios of device time in two runs are within 2 points. On a GPU, the run named paper is the default table."""
+    gaps = (default_table().device_ratio - framecost.load(OUT / "paper").set_index("model").device_ratio).abs()
     return gaps.max() <= 0.02, f"{100 * gaps.max():.1f} points apart at most, for {gaps.idxmax()}"
 
 
@@ -122,8 +122,9 @@ def reference(name):
     return (rows.status == "ok").all(), f"{(rows.status == 'ok').sum()} of {len(rows)} cases measured"
 
 
-PIECES = {piece.__name__: piece for piece in (trace, table, replay, movement, repeat)}
-PIECES |= {name: partial(reference, name) for name in ("paper", "lengths", "patches", "modern", "published")}
+PIECES = {piece.__name__: piece for piece in (trace, table, replay, movement)}
+PIECES |= {"paper": partial(reference, "paper"), "repeat": repeat}
+PIECES |= {name: partial(reference, name) for name in ("lengths", "patches", "sparse", "modern", "published")}
 
 
 def main():

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from enum import Enum, auto
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
@@ -32,11 +31,12 @@ from framecost.bench.timing import shared_worker, timed_case
 from framecost.bench.timing.clock_check import SlicedWorker, slices_are_true, slices_may_have_caused
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.empty_blocks import Insertion, log_share_without_insertion
+from framecost.bench.timing.methods import Method, may_share_on_a_cpu, may_share_on_a_gpu
 from framecost.bench.timing.rare_costs import all_uneven
 from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.shared_worker import Seat, SharedWorker
 from framecost.bench.timing.stopwatch import wait_for_threads_to_sleep
-from framecost.bench.timing.timings import CaseReadings, Traits
+from framecost.bench.timing.timings import CaseReadings
 from framecost.bench.timing.turns import Runner, alternate
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
@@ -48,9 +48,6 @@ _MOVEMENT_READINGS = 2
 _SHARED_SAMPLING = 0.5
 # At most this many workers build their models at the same time.
 _MOST_BUILDERS = 8
-# A machine with other users keeps its speed for about a second, so calls longer than this are compared in slices,
-# which needs a process for each case.
-_LONGEST_SHARED_CALL_S = 0.4
 _EXCLUSIVE_GPU = "Only one process may hold this GPU, so the cases took turns in one worker."
 
 
@@ -62,17 +59,6 @@ class StartWorker(Protocol):
 
 def _unlimited_worker(case: Case, environment: Mapping[str, str] | None = None) -> Worker:
     return Worker(case.threads, Limits(), case.device, environment)
-
-
-class Method(Enum):
-    """How the cases of a round take turns."""
-
-    # Each case has a process, which is paused in mid-call for the next.
-    SLICES = auto()
-    # Each case has a process, and its calls are not interrupted.
-    WHOLE_CALLS = auto()
-    # All cases are in one process, where they share a heap and threads. That makes their ratios vary less.
-    ONE_PROCESS = auto()
 
 
 class _ChangeMethod(Exception):
@@ -121,8 +107,9 @@ class Round:
         self.generations = 0
         # Whether a case runs on a GPU that only one process may hold at a time.
         self.is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
-        # The first generation chooses the method, once it has seen the cases run.
-        self.method = Method.ONE_PROCESS if self.is_exclusive else None
+        self._shares_from_the_start = self.is_exclusive or (not has_foreign and may_share_on_a_gpu(asked))
+        # Otherwise the first generation chooses the method, once it has seen the cases run.
+        self.method = Method.ONE_PROCESS if self._shares_from_the_start else None
 
     def run(
         self,
@@ -271,7 +258,7 @@ class Round:
             )
 
     def _choose_method(self) -> None:
-        if len(self.timings) > 1 and _may_share_a_process({case: each.traits for case, each in self.timings.items()}):
+        if len(self.timings) > 1 and may_share_on_a_cpu({case: each.traits for case, each in self.timings.items()}):
             # Resident memory is a figure of a process, so it is read now, while each case has its own.
             self._each(self._read_memory, self.timings)
             raise _ChangeMethod(Method.ONE_PROCESS)
@@ -387,9 +374,8 @@ class Round:
         timings = self.timings[case]
         worker = self.workers[case]
         timings.flow_ms += filter(None, [worker.call(timed_case.time_flow)])
-        # Cases that chose to share a process had their memory read before that. On an exclusive GPU they never had
-        # processes of their own.
-        if self.method is not Method.ONE_PROCESS or self.is_exclusive:
+        # Cases on a CPU have their memory read before they share a process.
+        if self.method is not Method.ONE_PROCESS or self._shares_from_the_start:
             self._read_memory(case)
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
         # This keeps some activations alive, so it follows the reading of memory.
@@ -439,12 +425,3 @@ class Round:
         del self.timings[case]
         self.workers[case].close()
         self.on_failure(case, failure)
-
-
-def _may_share_a_process(traits: Mapping[Case, Traits]) -> bool:
-    """Whether the cases can be in one process without changing each other, and are short enough for whole calls."""
-    # The number of threads and the memory allocator are settings of a whole process.
-    settings = {(case.threads, case.allocator) for case in traits}
-    return len(settings) == 1 and all(
-        each.can_share and each.call_s < _LONGEST_SHARED_CALL_S for each in traits.values()
-    )

@@ -245,6 +245,9 @@ def start_turns(in_slices: bool, generation: int) -> tuple[float, int]:
         pin(_current.busy_threads, _current.cores, first=generation if in_slices else None)
     ready.sampler.clock = serving.OwnTime() if in_slices else time.perf_counter
     _current.in_slices = in_slices
+    if _shared_cases and ready.device.is_accelerator:
+        # Tuning another case's convolutions has emptied torch's cache of GPU memory, and this call fills it again.
+        ready.sampler.samples_ms(seconds=0)
     if ready.scenario.real_time_s is not None:
         return ready.scenario.real_time_s, 1
     return ready.sampler.typical_s, _FOREIGN_CALLS if ready.is_foreign and not _turns_are_loops() else 1

@@ -45,7 +45,8 @@ def test_the_records_come_from_the_committed_suites(run):
         asked = {"model": suite.models} | suite.shared_axes()
         assert {axis: {getattr(r, axis) for r in records} for axis in asked} == {a: set(v) for a, v in asked.items()}
         assert len(records) == len(suite.models) * suite.cases_per_model()
-        assert {record.run.effort for record in records} == {suite.effort}
+        effort = words[words.index("--effort") + 1] if "--effort" in words else suite.effort
+        assert {record.run.effort for record in records} == {effort}
 
 
 @pytest.mark.parametrize("cases", CASES_BY_MODEL.values(), ids=CASES_BY_MODEL)

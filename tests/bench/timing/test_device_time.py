@@ -20,6 +20,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.timing import filling, kernels, ready, timed_case
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.kernels import KernelTimes, NoKernels, kernel_times
+from framecost.bench.timing.methods import Method
 from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.reports.data.joining import join
@@ -137,6 +138,23 @@ def test_a_round_gives_device_time_its_ratio_and_movement_and_withholds_only_a_f
     assert (unread.device_ms, unread.device_ratio, unread.launch_bound, unread.movement_ms) == (None,) * 4
     # Its call takes 2 ms, and is scaled to its baseline's, so it may read a little less.
     assert list(unread.doubts) == ["device"] and unread.latency_ms > 1
+
+
+@pytest.mark.parametrize(
+    ("second", "has_foreign", "shares"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"cudnn": "tuned"}, False, False),
+        ({"optimize": "compile"}, False, False),
+        ({"mode": "stream"}, False, False),
+    ],
+)
+def test_only_our_plain_models_share_a_process_on_a_gpu(monkeypatch, second, has_foreign, shares):
+    monkeypatch.setitem(devices.DEVICES, "cuda", Gpu())
+    baseline = Case(model="pool-avg", frames=2, size=32, device="cuda")
+    timing = Round({baseline.but(model="shift", **second): baseline}, EFFORTS["quick"], has_foreign=has_foreign)
+    assert (timing.method is Method.ONE_PROCESS) == shares
 
 
 def test_throttled_turns_make_a_row_busy(on_gpu):
