@@ -79,7 +79,7 @@ def test_the_main_latex_table_has_added_time_with_its_interval():
 
 
 def test_a_report_about_the_users_model_has_no_audit_of_ours():
-    stored = records_in(HOME / "intel-xeon-processor-2-60ghz-2-cores/paper")
+    stored = records_in(HOME / "amd-epyc-2-cores/paper")
     ours = [row.but(run=row.run.but(kind="efficiency")) for row in stored if row.model in ("two-stream", "shift")]
     audit = {"claims", "claim-gap-1", "published-accuracy"}
     assert audit <= parts(ours, Table).keys()
