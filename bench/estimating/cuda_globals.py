@@ -7,7 +7,6 @@ the calling program has changed in it. So only the statements that depend on tha
 import __future__
 
 import ast
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +16,7 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 from unittest.mock import patch
 
-from framecost.bench.host.user_code import is_users
+from framecost.bench.host.user_code import users_modules
 
 # A statement asks for a GPU if it names one of these functions of `torch.cuda`.
 _GPU_QUERIES = frozenset({"is_available", "device_count"})
@@ -67,8 +66,8 @@ def _statement(node: ast.stmt, file: str) -> _Statement:
 
 @cache
 def _statements_in(file: str) -> list[_Statement]:
-    """List the statements that bind a name in a file of the user's. Any other file has none."""
-    if file.endswith(".py") and is_users(Path(file)):
+    """List the statements that bind a name in a file. A compiled extension has none."""
+    if file.endswith(".py"):
         # The file may have been removed or broken since it was imported.
         with suppress(OSError, SyntaxError):
             statements = [_statement(node, file) for node in ast.parse(Path(file).read_bytes()).body]
@@ -78,12 +77,7 @@ def _statements_in(file: str) -> list[_Statement]:
 
 def _dependent_statements() -> list[tuple[ModuleType, _Statement]]:
     """List the statements that ask for a GPU or use such an answer, each after those that it depends on."""
-    waiting = []
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        # A worker does not import the calling program, so its `__main__` holds none of the model's globals.
-        if isinstance(file, str) and name != "__main__":
-            waiting += [(module, statement) for statement in _statements_in(file)]
+    waiting = [(module, statement) for module in users_modules() for statement in _statements_in(module.__file__)]
     dependent_globals: dict[ModuleType, set[str]] = defaultdict(set)
     found: list[tuple[ModuleType, _Statement]] = []
     # Each pass may find more statements that depend on another file, until one finds none.

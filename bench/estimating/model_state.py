@@ -77,6 +77,8 @@ class ModelState:
             if not any(marked.contains_any(tensors[storage]) for marked in (placement.built_on_gpu, MADE_ON_GPU)):
                 placement.assume_on_host(tensors[storage], frozenset([number]))
         self._snapshots = [_Snapshot(self._size_of(tensors), counters)]
+        # Whether the model has had any state so far, on the GPU or on the host.
+        self.was_found = bool(tensors)
         # The part of the factory's state that the model still holds.
         self._built_and_held = set(self._built)
         # The state on the GPU that calls have added.
@@ -145,6 +147,7 @@ class ModelState:
     def needs_another_call(self, operators: int) -> bool:
         """After a call of so many operators, say whether the next may need more memory. Raise if that never ends."""
         tensors, counters = self._find()
+        self.was_found |= bool(tensors)
         self._built_and_held = tensors.keys() & self._built.keys()
         on_gpu = [storage for storage, tensor in tensors.items() if not self.placement.is_on_host(tensor)]
         self._kept = [storage for storage in on_gpu if storage not in self._built]

@@ -28,6 +28,7 @@ from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
 from framecost.bench.estimating.cuda_device import CudaDevice
 from framecost.bench.estimating.cuda_globals import globals_recomputed
 from framecost.bench.estimating.cuda_rules import CudaRules
+from framecost.bench.estimating.global_caches import SavedGlobals
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.estimating.model_state import ModelState, NoEstimate
 from framecost.bench.estimating.placement import MADE_ON_GPU, FactoryWatcher, Placement, Transfer
@@ -124,7 +125,8 @@ class Replay:
     excess_attribute_bytes: int = 0
     # The bytes that the call has left allocated, apart from gradients. They may be anywhere, as in a global cache.
     left_bytes: int = 0
-    # Whether any call has added to the tensors that the model holds.
+    # Whether the model holds tensors besides its parameters and buffers, and whether any call has added to them.
+    has_state: bool = False
     state_grew: bool = False
     # The names of any work whose time cannot be estimated.
     unknown: set[str] = field(default_factory=set)
@@ -378,6 +380,7 @@ def _replay_until_steady(
     return replace(
         last,
         peak=highest.peak,
+        has_state=state.was_found,
         state_grew=state_grew,
         later_gradient_bytes=highest.later_gradient_bytes,
         operators=sum(replay.operators for replay in needed_replays),
@@ -414,9 +417,18 @@ def replay_case(case: Case, options: ReplayOptions = _DEFAULT_OPTIONS) -> Replay
     """Build the case, without values unless the options ask for them, and replay it. Its peak includes the weights."""
     device = CudaDevice(is_ampere_or_later=options.has_flash)
     factory = FactoryWatcher()
+    is_users = lookup(case.model).origin == "user"
+    replay: Replay | None = None
+
+    def restore(saved: SavedGlobals) -> None:
+        # The globals of a model without state are left alone, as one may record a step that must not be repeated.
+        if replay is None or replay.has_state:
+            saved.restore()
+
     with ExitStack() as stack:
+        if is_users:
+            stack.callback(restore, SavedGlobals())
         # A user's code may also look for a GPU while its file is imported, and while it builds the model.
-        is_users = lookup(case.model).origin == "user"
         with device.pretended() if is_users else nullcontext():
             if is_users:
                 stack.enter_context(globals_recomputed())
@@ -425,7 +437,10 @@ def replay_case(case: Case, options: ReplayOptions = _DEFAULT_OPTIONS) -> Replay
             with drawing, factory if is_users else nullcontext():
                 workload = (build if options.on_values else build_shapes)(on_the_cpu(case))
         skip_copies(workload.module, leaves_out_copies(case))
-        if not is_users:
+        if is_users:
+            # The factory may have imported more of the user's files.
+            stack.callback(restore, SavedGlobals())
+        else:
             options = options._replace(may_start_late=False)
         replay = replay_call(workload.call(), case, options, built_on_gpu=factory.on_gpu)
     replay.flash_mattered |= device.capability_was_read

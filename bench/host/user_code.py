@@ -6,12 +6,14 @@ import torch.
 
 import inspect
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 from framecost.bench.host.safe_messages import is_safe_message
 from framecost.errors import Advice, InputError, UnsupportedError, quoted
@@ -62,6 +64,20 @@ def _is_ours(path: Path) -> bool:
 def is_users(path: Path) -> bool:
     """Whether a file is the user's own: neither installed nor framecost's. A name such as <string> is no file."""
     return path.is_absolute() and not is_installed(path) and not _is_ours(path)
+
+
+@cache
+def is_users_file(name: str) -> bool:
+    """`is_users` for a file's name, with the answer remembered."""
+    return is_users(Path(name))
+
+
+def users_modules() -> Iterator[ModuleType]:
+    """Yield the user's files that are imported. A worker does not import the calling program, so that is left out."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(file, str) and name != "__main__" and is_users_file(file):
+            yield module
 
 
 def _raised_by_us(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from framecost.bench.probing.float64 import MASK_THRESHOLD
 from framecost.bench.workload.holdings import restoring_state, tensors_of, uncompiled
+from framecost.bench.workload.reachable import CACHED_FUNCTION
 
 # Drawing random numbers takes time. So if the model never writes to its weights, a weight whose number of elements is
 # in this range is a slice of a cached pool of random numbers.
@@ -24,8 +25,6 @@ _POOL_OFFSETS = 4096
 # the size of that sample, and the most values that count as few.
 _SAMPLED_ELEMENTS = 4096
 _MOST_HAND_SET_VALUES = 64
-# The class of a function that `lru_cache` has wrapped, which functools does not export.
-_CACHED_FUNCTION = type(lru_cache(int))
 
 
 def to_float64(tensor: Tensor) -> Tensor:
@@ -94,7 +93,7 @@ def _clear_caches(module: nn.Module) -> None:
         if file is not None:
             members += vars(file).values()
         for member in members:
-            if isinstance(member, _CACHED_FUNCTION):
+            if isinstance(member, CACHED_FUNCTION):
                 member.cache_clear()
 
 

@@ -3,6 +3,7 @@
 Here "state" means anything in a module that a call can change, and not just the state of a stream.
 """
 
+import builtins
 import mmap
 import random
 import sys
@@ -94,7 +95,8 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
         raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
     # A frozen TorchScript module has no `training` flag.
     saved_modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
-    saved_containers = [(container, container.copy()) for container in _containers(module)]
+    layers = list(module.modules())
+    saved_containers = SavedContainers([vars(layer) for layer in layers], skipped=layers)
     # Assigning to `tensor.data`, as `module.to` does, points a tensor at other memory. `saved_data` undoes it.
     saved_data = [(tensor, tensor.data) for tensor in tensors_of(module) if not is_wrapper(tensor)]
     saved_values = []
@@ -109,8 +111,7 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
                 set_training(module, training=False)
             yield
     finally:
-        for container, contents in saved_containers:
-            _refill(container, contents)
+        saved_containers.restore()
         for tensor, data in saved_data:
             tensor.data = data
         for data, values in saved_values:
@@ -121,10 +122,22 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
                 layer.training = training
 
 
-def _containers(module: nn.Module) -> Iterator[Any]:
-    """Yield the containers in which a forward pass may keep state: each layer's __dict__, and those nested in it."""
-    seen = {id(layer) for layer in module.modules()}
-    level = [vars(layer) for layer in module.modules()]
+class SavedContainers:
+    """The contents of some containers and of those nested in them, but not of the `skipped` objects."""
+
+    def __init__(self, containers: list[Any], skipped: Sequence[Any] = ()) -> None:
+        self._saved = [(container, container.copy()) for container in _nested(containers, skipped)]
+
+    def restore(self) -> None:
+        for container, contents in self._saved:
+            _refill(container, contents)
+
+
+def _nested(containers: list[Any], skipped: Sequence[Any]) -> Iterator[Any]:
+    """Yield the containers, and those nested in them in which a forward pass may keep state."""
+    # Every file's globals hold the dict of Python's built-in names, which the whole program shares.
+    seen = {id(value) for value in [*skipped, vars(builtins)]}
+    level = containers
     for _ in range(_STATE_DEPTH):
         yield from level
         next_level = []

@@ -1,11 +1,12 @@
 """Walk through all the objects that a module can reach, to take a digest of them or to add up their memory."""
 
+import gc
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.host.user_code import is_users
+from framecost.bench.host.user_code import is_users_file
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.holdings import quantised_weights, stored_tensors_of
 from framecost.bench.workload.stored_weights import is_wrapper, stored_parts
@@ -24,6 +25,8 @@ _CONTAINER_TYPES = (dict, list, tuple, deque, set, frozenset)
 # The walk follows this many references from each layer. That is enough to reach the layer's helper objects, and too few
 # to reach loggers, threads and the rest of the program.
 _MAX_DEPTH = 5
+# The class of a function that `lru_cache` has wrapped, which functools does not export.
+CACHED_FUNCTION = type(cache(int))
 
 
 def _bytes_of(array: Any) -> Any:
@@ -40,14 +43,14 @@ def _bytes_of(array: Any) -> Any:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
-@cache
-def _is_users_file(name: str) -> bool:
-    return is_users(Path(name))
-
-
 def _is_user_function(value: Any) -> bool:
     """Whether the value is a function from one of the user's own files, and not from a library."""
-    return isinstance(value, FunctionType) and _is_users_file(value.__code__.co_filename)
+    return isinstance(value, FunctionType) and is_users_file(value.__code__.co_filename)
+
+
+def is_users_cache(value: Any) -> bool:
+    """Whether the value is one of the user's functions under `functools.lru_cache` or `functools.cache`."""
+    return isinstance(value, CACHED_FUNCTION) and _is_user_function(value.__wrapped__)
 
 
 def _user_class_attributes(cls: type) -> list[Any]:
@@ -186,7 +189,7 @@ def _named_globals(function: FunctionType) -> list[Any]:
             seen_modules.add(value)
             file = vars(value).get("__file__")
             # A package without a file is a folder that has no __init__.py.
-            is_users_module = "__path__" in vars(value) if file is None else _is_users_file(file)
+            is_users_module = "__path__" in vars(value) if file is None else is_users_file(file)
             if is_users_module:
                 values += [vars(value).get(name) for name in names]
     return values
@@ -206,6 +209,11 @@ def _members_with_memory(value: Any) -> list[Any]:
         return [value.__self__]
     if _is_user_function(value):
         return [*_members(value), *_named_globals(value)]
+    # Such a function shows its stored results only to the garbage collector.
+    if is_users_cache(value):
+        return gc.get_referents(value)
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
     return _members(value)
 
 

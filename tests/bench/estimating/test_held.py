@@ -1,6 +1,9 @@
 """What is on the GPU: all that a model holds, without what it parks on the host. Sizes are derived from shapes."""
 
+import functools
+import importlib
 import itertools
+import sys
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -274,3 +277,88 @@ def test_the_manuals_fine_tuning_is_estimated_as_torch_allocates_it(own_case):
     measured = inspect_first_calls(training_step(workload.call(), "adamw"), workload.module, held_bytes, 2)
     # The weights would hide an error in the rest, so they are left out.
     assert replay.peak.total() - held_bytes == pytest.approx(measured.peak_memory_mb * 1e6 - held_bytes, rel=0.1)
+
+
+CACHING_MODEL = """
+import functools
+import torch
+
+def table(frames):
+    return torch.ones(frames, 5_000_000, device="{device}")
+
+TABLES = {{}}
+LONGEST = None
+memoised = functools.lru_cache(table)
+
+def in_a_global(frames):
+    if frames not in TABLES:
+        TABLES[frames] = table(frames)
+    return TABLES[frames]
+
+def in_a_default(frames, tables={{}}):
+    if frames not in tables:
+        tables[frames] = table(frames)
+    return tables[frames]
+
+def longest(frames):
+    global LONGEST
+    if LONGEST is None or len(LONGEST) < frames:
+        LONGEST = table(frames)
+    return LONGEST
+
+class Net(torch.nn.Module):
+    tables = {{}}
+
+    @staticmethod
+    @functools.cache
+    def static(frames):
+        return table(frames)
+
+    def in_the_class(self, frames):
+        if frames not in self.tables:
+            self.tables[frames] = table(frames)
+        return self.tables[frames]
+
+    def forward(self, clip):
+        return clip.sum() + {source}(clip.shape[2]).to(clip.device)[0, 0]
+"""
+TABLE_FRAME, CLIP_FRAME = 4 * 5_000_000, 4 * 3 * 16**2
+
+
+@pytest.fixture
+def caching_case(own_case, tmp_path, monkeypatch):
+    def make(source, device="cuda"):
+        (tmp_path / "caching_model.py").write_text(CACHING_MODEL.format(source=source, device=device))
+        return own_case(lambda: importlib.import_module("caching_model").Net())
+
+    monkeypatch.syspath_prepend(tmp_path)
+    yield make
+    del sys.modules["caching_model"]
+
+
+@pytest.mark.parametrize(
+    ("source", "device"),
+    [
+        *((source, "cuda") for source in ("memoised", "in_a_global", "in_a_default", "longest")),
+        ("self.static", "cuda"),
+        ("self.in_the_class", "cuda"),
+        ("in_a_global", "cpu"),
+    ],
+)
+def test_a_cache_holds_the_table_of_this_size_and_of_no_size_replayed_before(caching_case, source, device):
+    case = caching_case(source, device)
+    for frames in (4, 9, 9, 2):
+        peak = replay_case(case.but(frames=frames)).peak.total()
+        assert peak == pytest.approx(frames * (TABLE_FRAME + CLIP_FRAME), abs=4096)
+
+
+def test_the_most_frames_do_not_depend_on_the_lengths_that_the_search_tried(caching_case):
+    (estimate,) = estimate_case(caching_case("in_a_global"), gpus_named(["t4"])).estimates
+    frames = (15360 * 2**20 - 1e9) / 1.2 / (TABLE_FRAME + CLIP_FRAME)
+    assert frames / 1.03 <= estimate.most_frames <= frames
+
+
+def test_a_table_that_the_factory_has_put_in_an_lru_cache_counts(own_case):
+    table = functools.cache(lambda: torch.zeros(ROWS, WIDTH, device="cuda"))
+    case = own_case(lambda: (table(), Apply(lambda x: x + table().sum()))[1])
+    assert replay_case(case).bytes_of("state") == TENSOR
