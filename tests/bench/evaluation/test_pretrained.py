@@ -17,10 +17,10 @@ VIDEOS, FRAMES = 24, 4
 
 def save_pan(file, photograph, random):
     """A pan across some part of the photograph, in a shape of its own."""
-    width, height = 2 * random.integers(60, 200, 2)
-    left, top = random.integers(0, np.array(photograph.size) - (width + 8 * FRAMES, height))
+    width, height = (2 * random.integers(60, 200, 2)).tolist()
+    left, top = random.integers(0, np.array(photograph.size) - (width + 8 * FRAMES, height)).tolist()
     with av.open(str(file), "w") as video:
-        stream = video.add_stream("libx264", 25, width=int(width), height=int(height))
+        stream = video.add_stream("libx264", 25, width=width, height=height)
         for at in range(left, left + 8 * FRAMES, 8):
             video.mux(stream.encode(av.VideoFrame.from_image(photograph.crop((at, top, at + width, top + height)))))
         video.mux(stream.encode())
