@@ -11,6 +11,9 @@ from framecost.bench.host.user_code import users_modules
 from framecost.bench.workload.holdings import SavedContainers
 from framecost.bench.workload.reachable import is_users_cache
 
+# The modules that define dict, list, deque, SimpleNamespace and their like.
+_CONTAINER_MODULES = ("builtins", "collections", "types")
+
 
 def _definitions(file_globals: dict[str, Any]) -> Iterator[Any]:
     """Yield a file's globals, and the attributes of the classes that it defines."""
@@ -28,7 +31,10 @@ class SavedGlobals:
         files = [vars(module) for module in users_modules()]
         values = [value for file in files for value in _definitions(file)]
         values += [each for value in values if isinstance(value, FunctionType) for each in value.__defaults__ or ()]
-        self._containers = SavedContainers([*files, *([value] for value in values)])
+        # A library's objects, such as a logger or a module that imports lazily, are shared with the whole program.
+        own_modules = {*_CONTAINER_MODULES, *(file["__name__"] for file in files)}
+        of_libraries = [value for value in values if type(value).__module__ not in own_modules]
+        self._containers = SavedContainers([*files, *([value] for value in values)], skipped=of_libraries)
         self._cached_functions = list(filter(is_users_cache, values))
 
     def restore(self) -> None:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import ROOT, Apply
 from manual import blocks
+from rich.console import Console
 from torch import nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
@@ -362,3 +363,11 @@ def test_a_table_that_the_factory_has_put_in_an_lru_cache_counts(own_case):
     table = functools.cache(lambda: torch.zeros(ROWS, WIDTH, device="cuda"))
     case = own_case(lambda: (table(), Apply(lambda x: x + table().sum()))[1])
     assert replay_case(case).bytes_of("state") == TENSOR
+
+
+def test_a_librarys_object_among_the_globals_is_not_rolled_back(caching_case):
+    case = caching_case("(CONSOLE.__setattr__('quiet', True) or in_a_global)")
+    model_file = importlib.import_module("caching_model")
+    model_file.CONSOLE = Console()
+    replay_case(case)
+    assert model_file.CONSOLE.quiet and not model_file.TABLES
