@@ -62,7 +62,10 @@ def _range_of_times(input_heading: str, records: Sequence[Record]) -> list[str]:
     timed = sorted(filter(LATENCY.of, records), key=attrgetter("latency_ms"))
     if not timed:
         return []
-    fastest, slowest = (f"{cells.time_with_flow(record)} ms for {row_name(record)}" for record in (timed[0], timed[-1]))
+    fastest, slowest = (
+        f"{LATENCY.figure(record)} ms{cells.latency_marks(record)}{cells.flow(record)} for {row_name(record)}"
+        for record in (timed[0], timed[-1])
+    )
     subject = f"At {input_heading}, a call" if input_heading else "A call"
     if fastest == slowest:
         return [f"{subject} takes {fastest}."]

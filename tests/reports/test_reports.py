@@ -56,3 +56,8 @@ def test_benchmarks_that_were_saved_without_their_samples_can_be_compared():
     ]
     shown = report_of(join({"": rows}), View(metric="latency_ms")).main
     assert [row[-1] for row in shown.rows] == ["10.0", "30.0"]
+
+
+def test_a_benchmarks_marks_follow_the_unit_of_its_time():
+    row = record("mine", "pytest", latency_ms=5.39, quartiles_ms=(5, 6), samples_per_process=[50], slow_kernel="conv")
+    assert "a call takes 5.39 ms (slow kernel) for mine." in render(report_of(join({"": [row]})).document)
