@@ -439,7 +439,7 @@ def replay_case(case: Case, options: ReplayOptions = _DEFAULT_OPTIONS) -> Replay
         skip_copies(workload.module, leaves_out_copies(case))
         if is_users:
             # The factory may have imported more of the user's files.
-            stack.callback(restore, SavedGlobals())
+            stack.callback(restore, SavedGlobals(workload.module))
         else:
             options = options._replace(may_start_late=False)
         replay = replay_call(workload.call(), case, options, built_on_gpu=factory.on_gpu)

@@ -43,14 +43,14 @@ def _bytes_of(array: Any) -> Any:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
-def _is_user_function(value: Any) -> bool:
+def is_user_function(value: Any) -> bool:
     """Whether the value is a function from one of the user's own files, and not from a library."""
     return isinstance(value, FunctionType) and is_users_file(value.__code__.co_filename)
 
 
 def is_users_cache(value: Any) -> bool:
     """Whether the value is one of the user's functions under `functools.lru_cache` or `functools.cache`."""
-    return isinstance(value, CACHED_FUNCTION) and _is_user_function(value.__wrapped__)
+    return isinstance(value, CACHED_FUNCTION) and is_user_function(value.__wrapped__)
 
 
 def _user_class_attributes(cls: type) -> list[Any]:
@@ -60,20 +60,23 @@ def _user_class_attributes(cls: type) -> list[Any]:
         if base.__module__.startswith(("builtins", "torch.")):
             continue
         # A class is taken to be the user's if the user wrote any of its methods.
-        if any(map(_is_user_function, vars(base).values())):
+        if any(map(is_user_function, vars(base).values())):
             for name, value in vars(base).items():
-                if not name.startswith("__") or _is_user_function(value):
+                if not name.startswith("__") or is_user_function(value):
                     attributes.append(value)
     return attributes
 
 
+def closure_of(function: FunctionType) -> list[Any]:
+    """List the values of the outer variables that a function uses."""
+    # Reading a cell raises an error if its variable has no value yet.
+    return [cell.cell_contents for cell in function.__closure__ or () if not repr(cell).endswith(": empty>")]
+
+
 def _function_members(function: FunctionType) -> list[Any]:
     """List a function's name, defaults and closure. For the user's own function, add the globals that it names."""
-    members = [function.__qualname__, function.__defaults__]
-    if function.__closure__ is not None:
-        # Reading a cell raises an error if its variable has no value yet.
-        members += [cell.cell_contents for cell in function.__closure__ if not repr(cell).endswith(": empty>")]
-    if _is_user_function(function):
+    members = [function.__qualname__, function.__defaults__, *closure_of(function)]
+    if is_user_function(function):
         members += [function.__globals__.get(name) for name in function.__code__.co_names]
     return members
 
@@ -205,10 +208,10 @@ def _members_with_memory(value: Any) -> list[Any]:
     if isinstance(value, _CONTAINER_TYPES):
         return _contents(value)
     # A bound method keeps its object alive.
-    if isinstance(value, MethodType) and _is_user_function(value.__func__):
+    if isinstance(value, MethodType) and is_user_function(value.__func__):
         return [value.__self__]
-    if _is_user_function(value):
-        return [*_members(value), *_named_globals(value)]
+    if is_user_function(value):
+        return [*_members(value), *_named_globals(value), vars(value)]
     # Such a function shows its stored results only to the garbage collector.
     if is_users_cache(value):
         return gc.get_referents(value)

@@ -307,8 +307,27 @@ def longest(frames):
         LONGEST = table(frames)
     return LONGEST
 
+def remembering(function):
+    results = {{}}
+    return lambda frames: results[frames] if frames in results else results.setdefault(frames, function(frames))
+
+in_a_closure = remembering(table)
+
+def on_the_function(frames):
+    if frames not in on_the_function.tables:
+        on_the_function.tables[frames] = table(frames)
+    return on_the_function.tables[frames]
+
+on_the_function.tables = {{}}
+
 class Net(torch.nn.Module):
     tables = {{}}
+
+    @classmethod
+    def longest(cls, frames):
+        if len(getattr(cls, "table", ())) < frames:
+            cls.table = table(frames)
+        return cls.table
 
     @staticmethod
     @functools.cache
@@ -341,8 +360,8 @@ def caching_case(own_case, tmp_path, monkeypatch):
     ("source", "device"),
     [
         *((source, "cuda") for source in ("memoised", "in_a_global", "in_a_default", "longest")),
-        ("self.static", "cuda"),
-        ("self.in_the_class", "cuda"),
+        *((source, "cuda") for source in ("in_a_closure", "on_the_function")),
+        *((f"self.{method}", "cuda") for method in ("static", "in_the_class", "longest")),
         ("in_a_global", "cpu"),
     ],
 )
@@ -357,6 +376,14 @@ def test_the_most_frames_do_not_depend_on_the_lengths_that_the_search_tried(cach
     (estimate,) = estimate_case(caching_case("in_a_global"), gpus_named(["t4"])).estimates
     frames = (15360 * 2**20 - 1e9) / 1.2 / (TABLE_FRAME + CLIP_FRAME)
     assert frames / 1.03 <= estimate.most_frames <= frames
+
+
+def test_a_notebooks_cache_holds_no_earlier_size(own_case, tmp_path):
+    cell = {"__name__": "__main__"}
+    exec(compile(CACHING_MODEL.format(source="in_a_global", device="cuda"), str(tmp_path / "cell.py"), "exec"), cell)
+    case = own_case(lambda: cell["Net"]())
+    peaks = [replay_case(case.but(frames=frames)).peak.total() for frames in (9, 2)]
+    assert peaks[1] == pytest.approx(2 * (TABLE_FRAME + CLIP_FRAME), abs=4096)
 
 
 def test_a_table_that_the_factory_has_put_in_an_lru_cache_counts(own_case):
