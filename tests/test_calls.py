@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -20,21 +21,26 @@ from torch import nn
 
 import framecost
 from framecost.calls.arguments import Call
+from framecost.calls.objects import unpack
 from framecost.commands.run import run
 from framecost.commands.table import table
 from framecost.commands.values import model_options
 
 NO_MAIN_GUARD = """
-import torch, framecost
+import functools, torch, framecost
 print("started")
 SCALE = 2
+
+@functools.lru_cache
+def scaled(width):
+    return SCALE + scaled(width - 1) if width else 0
 
 class Doubling(torch.nn.Module):
     def forward(self, x):
         return x + x
 
 def build(width: int = 2, tag: str = ""):
-    return torch.nn.Sequential(torch.nn.Conv3d(3, SCALE * width, 1), Doubling())
+    return torch.nn.Sequential(torch.nn.Conv3d(3, scaled(width), 1), Doubling())
 
 @framecost.register("mine", frames=3)
 def registered():
@@ -65,6 +71,14 @@ def test_a_script_without_a_main_guard_measures_its_own_objects_and_writes_nothi
         ],
     )
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
+
+
+def test_an_object_that_the_worker_cannot_find_is_named(tmp_path):
+    # This is how Python pickles an object by its name.
+    by_name = b"c__main__\nonly_in_the_notebook\n."
+    (tmp_path / "model.pickle").write_bytes(pickle.dumps((by_name, {})))
+    with pytest.raises(framecost.InputError, match=r"only_in_the_notebook.*Define that object in a file"):
+        unpack(str(tmp_path / "model.pickle"))
 
 
 def test_options_become_a_suite_and_the_command_that_records_show():

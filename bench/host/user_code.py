@@ -18,6 +18,8 @@ from types import ModuleType
 from framecost.bench.host.safe_messages import is_safe_message
 from framecost.errors import Advice, InputError, UnsupportedError, quoted
 
+# The class of a function that `lru_cache` has wrapped, which functools does not export.
+CACHED_FUNCTION = type(cache(int))
 # An exception's message is cut to this length.
 _MOST_CAUSE_CHARACTERS = 1000
 # For errors that always have the same remedy: a regular expression for the error's message, and the advice.

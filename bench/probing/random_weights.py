@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.host.user_code import CACHED_FUNCTION
 from framecost.bench.probing.float64 import MASK_THRESHOLD
 from framecost.bench.workload.holdings import restoring_state, tensors_of, uncompiled
-from framecost.bench.workload.reachable import CACHED_FUNCTION
 
 # Drawing random numbers takes time. So if the model never writes to its weights, a weight whose number of elements is
 # in this range is a slice of a cached pool of random numbers.

@@ -5,7 +5,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.host.user_code import is_users_file
+from framecost.bench.host.user_code import CACHED_FUNCTION, is_users_file
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.holdings import quantised_weights, stored_tensors_of
 from framecost.bench.workload.stored_weights import is_wrapper, stored_parts
@@ -25,8 +25,6 @@ _CONTAINER_TYPES = (dict, list, tuple, deque, set, frozenset)
 # The walk follows this many references from each layer. That is enough to reach the layer's helper objects, and too few
 # to reach loggers, threads and the rest of the program.
 _MAX_DEPTH = 5
-# The class of a function that `lru_cache` has wrapped, which functools does not export.
-CACHED_FUNCTION = type(cache(int))
 
 
 def _bytes_of(array: Any) -> Any:

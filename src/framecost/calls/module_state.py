@@ -6,8 +6,9 @@ program had changed in the module, as by `my.WIDTH = 64`, would be lost. So the 
 
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from io import BytesIO
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from framecost.bench.host.user_code import is_users
+from framecost.bench.host.user_code import CACHED_FUNCTION, is_users
 from framecost.errors import InputError
 
 # A key is a module's name, a class's name or "" for the module itself, and an attribute's name. Its value is the
@@ -29,6 +30,10 @@ def _is_users_module(module: Any) -> bool:
     """Whether a module comes from a file of the user's. cloudpickle sends what is in __main__ by value anyway."""
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and module.__name__ != "__main__" and is_users(Path(file))
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 class _ModuleRecordingPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -44,6 +49,9 @@ class _ModuleRecordingPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._modules.update(value.__code__.co_names)
         if isinstance(value, FunctionType | type | ModuleType):
             self._modules.add(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+        # Python pickles a function under `lru_cache` by its name, and the other process has another `__main__`.
+        if isinstance(value, CACHED_FUNCTION) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from framecost.calls.module_state import pickled, restore, state_of
-from framecost.errors import InputError
+from framecost.errors import InputError, quoted
 
 # The name of the generated module.
 _MODULE = "python"
@@ -113,7 +113,14 @@ def unpack(file: str) -> Any:
 
     data, state = pickle.loads(Path(file).read_bytes())
     restore(state)
-    factory, formulas = pickle.loads(data)
+    try:
+        factory, formulas = pickle.loads(data)
+    except AttributeError as error:
+        # The generated module's `__getattr__` calls this, so this error would read as if the model did not exist.
+        raise InputError(
+            f"The model needs an object that cannot be sent to the process that measures it: {quoted(str(error))}. "
+            "Define that object in a file, and import it."
+        ) from None
     for target, macs in formulas:
         register_formula(target, macs)
     return factory
