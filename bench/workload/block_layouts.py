@@ -14,6 +14,8 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from framecost.bench.records.case import Case
 from framecost.bench.workload.holdings import uncompiled
@@ -57,23 +59,41 @@ def _works_along_time(inserted: Inserted, layout: str, frames: int) -> bool:
     return bool(reached[0].any() and not reached[1].any())
 
 
+def _compares_frames(inserted: Inserted, layout: str, frames: int) -> bool:
+    """Whether the block's products grow faster than the clip, as those of attention between frames do."""
+
+    def flops(length: int) -> int:
+        # torch's counter sees the products of attention on the CPU only if they are not fused.
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            _run(inserted, layout, torch.randn(1, length, *inserted.frame_shape))
+        return int(counter.get_total_flops())
+
+    with suppress(Exception, SystemExit):
+        return flops(2 * frames) > 2 * flops(frames)
+    return False
+
+
 def detect_block_layout(network: nn.Module, frames: int) -> str | None:
     """Try the network's first inserted block in each layout. Return the one to use, or None to keep the default.
 
     The first layout in which the block works along time is chosen, or else the first in which it runs. The default is
-    BCTHW, which also stays if no layout runs.
+    BCTHW, which also stays if no layout runs. Attention without weights reaches other frames along any axis, so a
+    layout in which the block compares frames comes before the others.
     """
     inserted = inserted_in(network)[0]
     running = []
+    along_time = []
     for layout in _CANDIDATES[len(inserted.frame_shape)]:
         # A block may fail in any way in the wrong layout.
         with suppress(Exception, SystemExit):
             _run(inserted, layout, torch.randn(1, frames, *inserted.frame_shape))
             running.append(layout)
             if _works_along_time(inserted, layout, frames):
-                running = [layout]
-                break
-    return running[0] if running and running[0] != "BCTHW" else None
+                along_time.append(layout)
+    if len(along_time) > 1:
+        along_time.sort(key=lambda layout: not _compares_frames(inserted, layout, frames))
+    chosen, *_ = [*along_time, *running, "BCTHW"]
+    return None if chosen == "BCTHW" else chosen
 
 
 def _changes_input(inserted: Inserted, layout: str, frames: int) -> bool:

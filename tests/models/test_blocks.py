@@ -41,6 +41,12 @@ class Told(nn.Module):
     def forward(self, x, T): return x + self.gate * x.unflatten(0, (-1, T)).roll(1, 1).flatten(0, 1)
 class TimeSecond(nn.Module):
     def forward(self, x): return x.roll(1, 1)
+class BetweenFrames(nn.Module):
+    def forward(self, x):
+        frames = x.flatten(2)
+        return ((frames @ frames.mT).softmax(-1) @ frames).view_as(x)
+class BetweenFramesThird(BetweenFrames):
+    def forward(self, x): return super().forward(x.transpose(1, 2).contiguous()).transpose(1, 2)
 class Recurrent(nn.GRU):
     def __init__(self, width): super().__init__(width, width, batch_first=True)
     def forward(self, x): return super().forward(x)[0]
@@ -113,6 +119,9 @@ def costs(case):
         ("blocks:my.py:Segments", "folded"),
         ("blocks:my.py:Told", "tokens"),
         ("residual:my.py:TimeSecond", "BTCHW"),
+        ("residual:my.py:BetweenFrames", "BTCHW"),
+        ("blocks:my.py:BetweenFrames", "BTCHW"),
+        ("residual:my.py:BetweenFramesThird", None),
         ("features:my.py:Recurrent", "BTC"),
     ],
 )
