@@ -11,12 +11,16 @@ With `as_unsupported`, that error marks the case as unsupported, and not as brok
 """
 
 import itertools
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
-from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
-from framecost.bench.counting.equal_work import find_unequal_call, work_of
+from framecost.bench.counting.counter import KEPT_TENSOR_WARNING, Cost, count_running, count_shapes, params_of
+from framecost.bench.counting.equal_work import explain_growing_macs, find_unequal_call, work_of
 from framecost.bench.counting.flex_attention import UnknownBlockMaskError
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
@@ -29,9 +33,10 @@ from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, is_all_ours, seed_all
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.expected_layout import require_expected_layout
+from framecost.bench.workload.global_caches import SavedGlobals
 from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels, is_on_meta
 from framecost.bench.workload.layout_copies import leaves_out_copies, skip_copies
-from framecost.bench.workload.reachable import digest_objects, other_array_bytes
+from framecost.bench.workload.reachable import digest_objects, other_array_bytes, reachable_values
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
@@ -116,15 +121,34 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
     )
 
 
+@contextmanager
+def _leaving_no_fake_tensors(module: nn.Module) -> Iterator[None]:
+    """Take back any fake tensor that the model or a hook puts in a global, where a later job would find it."""
+    saved = SavedGlobals(module)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", KEPT_TENSOR_WARNING)
+            yield
+    finally:
+        if any(isinstance(value, FakeTensor) for value in reachable_values(module)):
+            saved.restore()
+
+
 def _count_on_shapes(case: Case, call: Call) -> Cost:
     """Count the call on shapes. A model may run only if its own `torch.autocast("cuda")` acts, as it does on a GPU."""
-    train = case.mode == "train"
+    is_users = is_built_by_user(case)
+
+    def count() -> Cost:
+        with _leaving_no_fake_tensors(call.module) if is_users else nullcontext():
+            with_next_call = is_users and case.mode == "inference"
+            return count_shapes(call, case.device, train=case.mode == "train", with_next_call=with_next_call)
+
     try:
-        return count_shapes(call, case.device, train=train)
+        return count()
     except Exception:
         if case.device == "cpu" and not is_all_ours(case):
             with suppress(Exception), cuda_autocast_on_cpu():
-                return count_shapes(call, case.device, train=train)
+                return count()
         raise
 
 
@@ -275,7 +299,7 @@ def _explain_varying_cost(case: Case, workload: Workload, cost: Cost) -> str | N
         return RANDOM_LAYERS_DOUBT
     if steps_with_state(workload.module) and is_built_by_user(case):
         return _explain_unequal_steps(workload)
-    return None
+    return None if cost._next_macs is None else explain_growing_macs(cost.macs, cost._next_macs)
 
 
 def _onnx_counts(case: Case) -> Counts:

@@ -6,7 +6,8 @@ tensors.
 """
 
 import warnings
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -23,6 +24,11 @@ from framecost.bench.workload.stored_weights import parameter_count
 from framecost.errors import InputError
 from framecost.models.modes import set_training
 from framecost.models.outside.video_language import Cache, VideoLanguage
+
+KEPT_TENSOR_WARNING = (
+    "The model or one of its hooks kept a tensor from the count, outside the module. That tensor has no values: clear "
+    "the cache that holds it before you run the model."
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,8 @@ class Cost:
     _memory: LiveMemory = field(repr=False, compare=False)
     # The size of a video-language model's key-value cache after the call.
     _cache: Cache | None = field(repr=False, compare=False)
+    # The macs of the following call, if those were asked for and the model keeps results from call to call.
+    _next_macs: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def flops(self) -> int:
@@ -138,8 +146,12 @@ def _steady_tally(call: Call, train: bool) -> Tally:
     return second if saves_only_fixed_work else first
 
 
-def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cost:
-    """Count a call on fake tensors, which have shapes but no values. Meta tensors are taken to be on `device`."""
+def count_shapes(call: Call, device: str = "cpu", *, train: bool = False, with_next_call: bool = False) -> Cost:
+    """Count a call on fake tensors, which have shapes but no values. Meta tensors are taken to be on `device`.
+
+    `with_next_call` also counts the macs of the following call, if the model has kept any result of this one.
+    """
+    next_macs = None
     # A module from torch.jit.freeze may hold kernels that bypass torch's dispatcher, and so cannot run without values.
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
         raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
@@ -150,18 +162,18 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
         faked = call if reads_values else call.mapped(mode.fake)
         with mode:
             tally = _steady_tally(faked, train)
+            if with_next_call and mode.has_live_results():
+                # A model that fails in its next call has that reported when it is timed.
+                with suppress(Exception):
+                    next_macs = _tally_of(faked.mapped(lambda tensor: tensor), train).macs
         # The check below warns of fake results that are still alive. The model may have put some into a list among its
         # arguments, which is harmless, so the arguments are freed first.
         del faked
     if FLEX_ATTENTION in tally.uncounted:
         raise UnknownBlockMaskError
     if not train and mode.has_live_results():
-        warnings.warn(
-            "The model or one of its hooks kept a tensor from the count, outside the module. That tensor has "
-            "no values: clear the cache that holds it before you run the model.",
-            stacklevel=3,
-        )
-    return _cost(call.module, tally, counted_by="shapes")
+        warnings.warn(KEPT_TENSOR_WARNING, stacklevel=3)
+    return replace(_cost(call.module, tally, counted_by="shapes"), _next_macs=next_macs)
 
 
 def count_running(call: Call, *, train: bool = False) -> Cost:

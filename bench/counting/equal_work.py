@@ -45,6 +45,13 @@ def work_of(module: nn.Module, call: BoundCall) -> Work | None:
     return Work(Amount(tally.macs, tally.fixed_macs), Amount(tally.operations, tally.fixed_operations))
 
 
+def _unequal(first: int, later: int, unit: str) -> str:
+    return (
+        f"Its cost is withheld, as its calls do unequal work: one has {first:,} {unit}, and a later one {later:,}. "
+        "Measure each kind of call as a model of its own, or fill its state in the factory."
+    )
+
+
 def explain_unequal_work(first: Work | None, later: Work | None) -> str | None:
     """Say why the model's cost is withheld, if both calls were counted and their work differs."""
     if first is None or later is None:
@@ -58,12 +65,13 @@ def explain_unequal_work(first: Work | None, later: Work | None) -> str | None:
         least = (1 - tolerance) * (first_amount.total - first_amount.fixed)
         most = first_amount.total / (1 - tolerance)
         if not least <= later_amount.total <= most:
-            return (
-                f"Its cost is withheld, as its calls do unequal work: one has {first_amount.total:,} {unit}, and a "
-                f"later one {later_amount.total:,}. Measure each kind of call as a model of its own, or fill its state "
-                "in the factory."
-            )
+            return _unequal(first_amount.total, later_amount.total, unit)
     return None
+
+
+def explain_growing_macs(first: int, later: int) -> str | None:
+    """Say why the first call's macs are withheld, if a later call has more, as when it attends to a cache."""
+    return _unequal(first, later, "macs") if later > first / (1 - _MACS_TOLERANCE) else None
 
 
 def find_unequal_call(

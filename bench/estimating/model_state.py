@@ -4,11 +4,11 @@ The factory may have made them, or a call may leave them behind for the next.
 
 Every replayed tensor is really on the CPU. `Placement` guesses which would stay in the host's memory if there were a
 GPU. Each guess has a "reason", which can be any hashable value, and is dropped if an operator mixes its tensor with one
-on the GPU. `was_fetched(reason)` says that the guess stands, and that the model has copied such a tensor to the GPU.
+on the GPU. `was_used_on_host(reason)` says that the guess stands, and that the model's own copies bear it out.
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 
 import torch
@@ -44,7 +44,8 @@ class _Snapshot:
     """What a model holds between two calls: the bytes of its state on the GPU, and its counters and flags."""
 
     bytes: int
-    # If any of these changes from call to call, the model is taken to count its calls.
+    # If any of these changes from call to call, the model is taken to count its calls. If it has state, the sizes of
+    # that and the lengths of its containers are among them, since a model may act when one of those is full.
     counters: list[int | str]
 
 
@@ -90,15 +91,27 @@ class ModelState:
         """Walk through the model. Return a tensor for each storage of its state, and its counters and flags."""
         tensors: dict[torch.UntypedStorage, Tensor] = {}
         counters: list[int | str] = []
+        lengths = []
         for value in reachable_values(self._module):
             if isinstance(value, int):
                 counters.append(value)
             elif isinstance(value, itertools.count):
                 # Only its repr shows such a counter's value without advancing it.
                 counters.append(repr(value))
+            elif isinstance(value, list | dict | deque):
+                lengths.append(len(value))
             elif isinstance(value, Tensor) and not is_wrapper(value):
                 tensors |= {storage: value for storage in storages_in(value) if storage not in self._not_state}
+        if tensors:
+            counters += [*lengths, *(storage.nbytes() for storage in tensors)]
         return tensors, counters
+
+    def _unfilled_bound(self) -> int | None:
+        """The `maxlen` of a deque of tensors that the model holds and has not filled yet, if there is one."""
+        for value in reachable_values(self._module):
+            if isinstance(value, deque) and value.maxlen and len(value) < value.maxlen and storages_in(list(value)):
+                return value.maxlen
+        return None
 
     def _size_of(self, tensors: dict[torch.UntypedStorage, Tensor]) -> int:
         """Add up the state that may be on the GPU. Single numbers, as in a log of losses, never fill one."""
@@ -120,17 +133,17 @@ class ModelState:
         return sum(
             storage.nbytes()
             for storage in self._built_and_held - self._attribute_bytes.keys()
-            if not self.placement.was_fetched(self._built[storage])
+            if not self.placement.was_used_on_host(self._built[storage])
         )
 
     def excess_attribute_bytes(self) -> int:
         """By how much the sizes of the layers' plain attributes exceed what those take on the GPU. It may be negative.
 
-        An attribute that the model only copies to the GPU stays on the host. Any other takes its whole storage, which
+        An attribute that the model uses on the host stays there. Any other takes its whole storage, which
         is larger than a slice, smaller than an expanded tensor, and shared by its views.
         """
         return sum(
-            self._attribute_bytes[storage] - (0 if self.placement.was_fetched(number) else storage.nbytes())
+            self._attribute_bytes[storage] - (0 if self.placement.was_used_on_host(number) else storage.nbytes())
             for storage, number in self._built.items()
             if storage in self._attribute_bytes
         )
@@ -163,11 +176,19 @@ class ModelState:
             return self._may_start_late and counts_calls and calls <= (_USUAL_PAUSE if is_costly else _LONGEST_WAIT)
         if growing_calls[-1] < calls:
             pauses = [later - earlier for earlier, later in itertools.pairwise([0, *growing_calls])]
-            return counts_calls and calls <= growing_calls[-1] + max(_USUAL_PAUSE, *pauses)
+            # A short-term memory that is emptied into a long-term one takes about as long to fill again as at first.
+            sizes_since = [snapshot.bytes for snapshot in self._snapshots[growing_calls[-1] :]]
+            refill = growing_calls[-1] + 1 if min(sizes_since) < sizes_since[0] else 0
+            return counts_calls and calls <= growing_calls[-1] + max(_USUAL_PAUSE, refill, *pauses)
         if calls >= _MOST_CALLS or (calls >= _FEWEST_CALLS and is_costly and len(growing_calls) > 1):
+            if bound := self._unfilled_bound():
+                raise NoEstimate(
+                    f"It has no estimate, as its deque of {bound:,} is not full after {calls} calls. "
+                    "Fill it in the factory."
+                )
             added_bytes = self._snapshots[-1].bytes - self._snapshots[0].bytes
             raise GrowingState(
                 f"It fits no GPU, as it keeps {added_bytes / calls / 1e6:.2g} MB more with each call, and still grows "
-                f"after {calls} calls. Clear its state in forward, or fill a bounded one in the factory."
+                f"after {calls} calls. Clear its state in forward. If it has a later bound, fill it in the factory."
             )
         return True

@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
@@ -35,6 +36,7 @@ _FROM_HOST_DATA: Reasons = frozenset(["host data"])
 # A model may keep a tensor in a global, where a later replay in this process finds it. So this remembers for the whole
 # process which real tensors a replay has made on the GPU.
 MADE_ON_GPU = MarkedTensors()
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _MODULE_FILE = inspect.getfile(nn.Module)
 
 
@@ -114,16 +116,25 @@ class Placement(TorchFunctionMode):
         self._reasons: WeakKeyDictionary[torch.UntypedStorage, Reasons] = WeakKeyDictionary()
         # This is set while a function runs that decides where its result goes.
         self._destination: Reasons | None = None
-        # The reasons that have kept some work off the GPU, and those of tensors that were copied to the GPU.
+        # The reasons that have kept some work off the GPU.
         self._used: set[Hashable] = set()
-        self._fetched: set[Hashable] = set()
+        # The reasons of tensors that the model has sent to the host.
+        self._sent: set[Hashable] = set()
+        # The reasons of tensors that were copied to the GPU, or that have met a tensor that was sent to the host.
+        self._confirmed: set[Hashable] = set()
         # For the id of each parameter that a layer's `to` or `cpu` has moved, the line that first moved it.
         self._first_moves: dict[int, Hashable] = {}
         self.transfers: list[Transfer] = []
         # The caller may replace this, to be told of each transfer for which the host waits.
         self.note_sync: Callable[[str], None] = lambda name: None
-        # Whether the model moves layers to a device and away again, which is not followed.
-        self.swaps_layers = False
+        # Whether the model moves layers to a device and away again, and the lines that move layers to the host.
+        self._swaps_layers = False
+        self._offloading_lines: set[Hashable] = set()
+
+    @property
+    def moves_layers(self) -> bool:
+        """Whether the call takes any layer off the GPU. The weights' memory does not follow that."""
+        return self._swaps_layers or not self._offloading_lines <= self._refuted
 
     @property
     def guessed_wrong(self) -> bool:
@@ -144,9 +155,9 @@ class Placement(TorchFunctionMode):
         if reasons:
             self._reasons.update(dict.fromkeys(storages_in(value), reasons))
 
-    def was_fetched(self, reason: Hashable) -> bool:
-        """Whether the reason stands, and the model has copied a tensor with that reason to the GPU."""
-        return reason in self._fetched and reason not in self._refuted
+    def was_used_on_host(self, reason: Hashable) -> bool:
+        """Whether the reason stands, and such a tensor was copied to the GPU or has met one that came from there."""
+        return reason in self._confirmed and reason not in self._refuted
 
     def _note_transfer(self, tensor: Tensor, *, to_host: bool, non_blocking: bool = False) -> None:
         self.transfers.append(Transfer(to_host=to_host, bytes=bytes_written(tensor)))
@@ -158,7 +169,7 @@ class Placement(TorchFunctionMode):
         origin = self._reasons_of(source)
         if bool(origin) != bool(destination):
             self._note_transfer(source, to_host=bool(destination), non_blocking=non_blocking)
-            self._fetched |= origin
+            self._confirmed |= origin
             self._used |= origin
 
     def place(self, name: str, arguments: dict[str, Any], result: Any) -> bool:
@@ -185,6 +196,8 @@ class Placement(TorchFunctionMode):
             # The indices into a tensor may be on either device.
             is_indexing = name.startswith(("aten::index", "aten::_index")) and "indices" in arguments
             reasons = self._shared_reasons(tensors_in(arguments["self"] if is_indexing else arguments))
+        if reasons and any(not self._sent.isdisjoint(self._reasons_of(each)) for each in tensors_in(arguments)):
+            self._confirmed |= reasons
         self.assume_on_host(result, reasons)
         self._used |= reasons
         return bool(reasons)
@@ -221,6 +234,7 @@ class Placement(TorchFunctionMode):
         """Copy a tensor to the other device. Its gradient is copied the other way."""
         origin = self._reasons_of(tensor)
         self._note_copy(tensor, destination, non_blocking)
+        self._sent |= destination
         copy: Tensor = self._run_to(destination, partial(tensor.to, dtype=dtype, copy=True))
         if copy.requires_grad:
             copy.register_hook(partial(self._copy, destination=origin))
@@ -238,10 +252,12 @@ class Placement(TorchFunctionMode):
             dtypes = [other.dtype]
         elif devices:
             caller = _caller()
-            if caller.through_module:
-                self.swaps_layers |= self._first_moves.setdefault(id(tensor), caller.line) != caller.line
-                return func(*args, **kwargs)
             destination = self._destination_for(None if func is Tensor.cpu else devices[0], caller)
+            if caller.through_module:
+                self._swaps_layers |= self._first_moves.setdefault(id(tensor), caller.line) != caller.line
+                self._offloading_lines |= destination
+                self.assume_on_host(tensor, destination)
+                return func(*args, **kwargs)
         else:
             return func(*args, **kwargs)
         if bool(destination) != self.is_on_host(tensor):
@@ -267,6 +283,14 @@ class Placement(TorchFunctionMode):
         device = "cuda" if tensor_type.is_cuda else "cpu"
         return self._move(Tensor.to, (tensor, device, tensor_type.dtype, non_blocking), options)
 
+    def _keeps_its_size(self, weight: Tensor, new: Tensor) -> bool:
+        """Whether `weight.data = new` only swaps a weight for a fake tensor like it, as a moving average does.
+
+        The GPU then holds as much as before, and a real weight cannot take a fake tensor, so the swap is left out.
+        """
+        is_alike = (weight.shape, weight.dtype, self.is_on_host(weight)) == (new.shape, new.dtype, self.is_on_host(new))
+        return isinstance(weight, nn.Parameter) and isinstance(new, FakeTensor) and is_alike
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -274,6 +298,8 @@ class Placement(TorchFunctionMode):
             kwargs = {}
         if func in _MOVING_METHODS:
             return self._move(func, args, kwargs)
+        if func == _SET_DATA and self._keeps_its_size(*args):
+            return None
         if func is Tensor.type:
             return self._type(*args, **kwargs)
         if kwargs.get("device") is not None or (func in _device_constructors() and not tensors_in(args)):

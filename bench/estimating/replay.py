@@ -28,7 +28,6 @@ from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
 from framecost.bench.estimating.cuda_device import CudaDevice
 from framecost.bench.estimating.cuda_globals import globals_recomputed
 from framecost.bench.estimating.cuda_rules import CudaRules
-from framecost.bench.estimating.global_caches import SavedGlobals
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.estimating.model_state import ModelState, NoEstimate
 from framecost.bench.estimating.placement import MADE_ON_GPU, FactoryWatcher, Placement, Transfer
@@ -39,6 +38,7 @@ from framecost.bench.estimating.syncs import SyncCounter
 from framecost.bench.records.case import Case
 from framecost.bench.workload.build import Workload, build, build_shapes, drawing_weights_quickly
 from framecost.bench.workload.call import Call, MarkedTensors, loss_of, storages_in, tensors_in
+from framecost.bench.workload.global_caches import SavedGlobals
 from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.layout_copies import leaves_out_copies, skip_copies
 from framecost.bench.workload.stored_weights import bitsandbytes_layers, stored_parts
@@ -403,7 +403,7 @@ def replay_call(
             replay = _replay_until_steady(call, case, rules, placement, options)
             if not placement.guessed_wrong:
                 break
-    if placement.swaps_layers:
+    if placement.moves_layers:
         raise NoEstimate("It has no estimate, as it moves layers between devices in its call. Measure it on the GPU.")
     return replay
 

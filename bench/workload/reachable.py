@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from framecost.bench.host.user_code import CACHED_FUNCTION, is_users_file
 from framecost.bench.workload.call import Call
@@ -33,7 +34,8 @@ def _bytes_of(array: Any) -> Any:
         if array.dtype.hasobject or array.size == 0:
             return b""
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if array.is_meta or array.is_nested or is_wrapper(array):
+    # A hook or a global may have kept a fake tensor, which has no values, from a count.
+    if array.is_meta or array.is_nested or is_wrapper(array) or isinstance(array, FakeTensor):
         return b""
     dense = array.detach().dequantize() if array.is_quantized else array.detach().to_dense()
     flat = dense.resolve_conj().cpu().reshape(-1).contiguous()
@@ -159,7 +161,7 @@ def digest_objects(*values: Any) -> str:
 
 
 def _contents(container: Any) -> list[Any]:
-    """List what a container holds, with each container in it replaced by its own contents, however deep."""
+    """List what a container holds, with the contents of each container in it, however deep."""
     contents = []
     waiting = [container]
     seen_ids = set()
@@ -169,6 +171,9 @@ def _contents(container: Any) -> list[Any]:
             contents.append(value)
         elif id(value) not in seen_ids:
             seen_ids.add(id(value))
+            # Each layer has a dozen empty dicts for hooks, which would only slow the walk.
+            if value or not isinstance(value, dict):
+                contents.append(value)
             waiting += [*value.keys(), *value.values()] if isinstance(value, dict) else value
     return contents
 

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.estimate import estimate_case
-from framecost.bench.estimating.model_state import NoEstimate
+from framecost.bench.estimating.model_state import GrowingState, NoEstimate
 from framecost.bench.estimating.replay import replay_call, replay_case
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.records.case import Case
@@ -232,6 +232,58 @@ class Remembering(nn.Module):
 def test_a_model_that_grows_on_the_gpu_with_its_calls_does_not_fit(own_case, keep, every, fits):
     (estimate,) = estimate_case(own_case(lambda: Remembering(keep, every)), gpus_named(["h100"])).estimates
     assert estimate.fits is fits and (estimate.memory_mb is not None) == fits
+
+
+class TwoMemories(nn.Module):
+    """A short-term memory that is averaged into a long-term one whenever it holds `period` tensors."""
+
+    def __init__(self, period, longest=None):
+        super().__init__()
+        self.period, self.longest, self.short, self.long = period, longest, [], []
+
+    def forward(self, x):
+        self.short.append(x.sin())
+        if len(self.short) == self.period:
+            self.long = [*self.long, sum(self.short)][-(self.longest or 10**6) :]
+            self.short = []
+
+
+@pytest.mark.parametrize("period", [2, 4, 18])
+def test_a_long_term_memory_is_followed_past_the_emptying_of_the_short_one(period):
+    assert replayed(TwoMemories(period, longest=5)).bytes_of("state") == (5 + period - 1) * TENSOR
+    with pytest.raises(GrowingState):
+        replayed(TwoMemories(period))
+
+
+def test_a_deque_that_is_not_full_yet_is_not_said_to_grow_for_ever(own_case):
+    (estimate,) = estimate_case(own_case(lambda: keeping_every(1, deque(maxlen=256))), gpus_named(["t4"])).estimates
+    assert estimate.fits is None and estimate.memory_mb is None
+
+
+@pytest.mark.parametrize("update", [lambda bank, x: bank[0].copy_(x.cpu()), lambda bank, x: bank.lerp_(x.cpu(), 0.1)])
+def test_a_bank_that_is_only_written_on_the_host_stays_there(own_case, update):
+    def factory():
+        return holding(lambda x, held: update(held, x), torch.zeros(5, ROWS, WIDTH)), (torch.zeros(ROWS, WIDTH),)
+
+    assert replay_case(own_case(factory)).peak.total() == TENSOR
+
+
+def test_a_layer_that_is_moved_to_the_host_for_good_gets_no_estimate():
+    with pytest.raises(NoEstimate):
+        replayed(Apply(lambda x, layer: (layer(x), layer.to("cpu")), nn.Linear(WIDTH, WIDTH)))
+
+
+def test_a_layer_that_is_moved_to_the_models_own_device_keeps_its_estimate():
+    assert tensors_at_peak(Apply(lambda x, layer: layer.to("cpu")(x), nn.Linear(WIDTH, WIDTH))) == 2
+
+
+def test_a_moving_average_through_data_takes_only_its_temporaries():
+    @torch.no_grad()
+    def forward(x, teacher, student):
+        teacher.weight.data = teacher.weight.data * 0.99 + student.weight.data * 0.01
+
+    module = Apply(forward, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    assert replayed(module).peak.total() == TENSOR + 3 * WEIGHT
 
 
 def keeping_every(period, bank):

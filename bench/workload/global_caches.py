@@ -1,6 +1,7 @@
-"""Undo what a replay leaves in the globals of the user's code, such as a cache with a mask for each clip length.
+"""Undo what a call on shapes leaves in the globals of the user's code, such as a cache of masks.
 
-A search replays a model at many sizes in one process. Each replay would otherwise hold the masks of all before it.
+A worker builds and calls a model many times. Each later call would otherwise find the tensors of those before it, which
+may be of other sizes, or have no values.
 """
 
 from collections.abc import Iterator
