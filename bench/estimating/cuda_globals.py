@@ -7,6 +7,7 @@ the calling program has changed in it. So only the statements that depend on tha
 import __future__
 
 import ast
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +17,7 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 from unittest.mock import patch
 
-from framecost.bench.host.user_code import users_modules
+from framecost.bench.host.user_code import is_users_module
 
 # A statement asks for a GPU if it names one of these functions of `torch.cuda`.
 _GPU_QUERIES = frozenset({"is_available", "device_count"})
@@ -77,7 +78,8 @@ def _statements_in(file: str) -> list[_Statement]:
 
 def _dependent_statements() -> list[tuple[ModuleType, _Statement]]:
     """List the statements that ask for a GPU or use such an answer, each after those that it depends on."""
-    waiting = [(module, statement) for module in users_modules() for statement in _statements_in(module.__file__)]
+    modules = filter(is_users_module, list(sys.modules.values()))
+    waiting = [(module, statement) for module in modules for statement in _statements_in(module.__file__)]
     dependent_globals: dict[ModuleType, set[str]] = defaultdict(set)
     found: list[tuple[ModuleType, _Statement]] = []
     # Each pass may find more statements that depend on another file, until one finds none.

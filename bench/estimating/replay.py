@@ -427,7 +427,7 @@ def replay_case(case: Case, options: ReplayOptions = _DEFAULT_OPTIONS) -> Replay
 
     with ExitStack() as stack:
         if is_users:
-            stack.callback(restore, SavedGlobals())
+            stack.callback(restore, SavedGlobals(lookup(case.model).builder))
         # A user's code may also look for a GPU while its file is imported, and while it builds the model.
         with device.pretended() if is_users else nullcontext():
             if is_users:

@@ -6,7 +6,6 @@ import torch.
 
 import inspect
 import re
-import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import TypeGuard
 
 from framecost.bench.host.safe_messages import is_safe_message
 from framecost.errors import Advice, InputError, UnsupportedError, quoted
@@ -74,12 +74,10 @@ def is_users_file(name: str) -> bool:
     return is_users(Path(name))
 
 
-def users_modules() -> Iterator[ModuleType]:
-    """Yield the user's files that are imported. A worker does not import the calling program, so that is left out."""
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if isinstance(file, str) and name != "__main__" and is_users_file(file):
-            yield module
+def is_users_module(value: object) -> TypeGuard[ModuleType]:
+    """Whether the value is a module from a file of the user's. A worker gets `__main__`'s code by pickle instead."""
+    file = vars(value).get("__file__") if isinstance(value, ModuleType) else None
+    return isinstance(file, str) and vars(value).get("__name__") != "__main__" and is_users_file(file)
 
 
 def _raised_by_us(error: BaseException) -> bool:

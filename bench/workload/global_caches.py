@@ -4,12 +4,11 @@ A worker builds and calls a model many times. Each later call would otherwise fi
 may be of other sizes, or have no values.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
-from torch import nn
-
-from framecost.bench.host.user_code import users_modules
+from framecost.bench.host.user_code import is_users_module
 from framecost.bench.workload.holdings import SavedContainers
 from framecost.bench.workload.reachable import closure_of, is_user_function, is_users_cache, reachable_values
 
@@ -17,13 +16,28 @@ from framecost.bench.workload.reachable import closure_of, is_user_function, is_
 _CONTAINER_MODULES = ("builtins", "collections", "types")
 
 
-def _users_globals(model: nn.Module | None) -> list[dict[str, Any]]:
-    """List the globals of each of the user's files, and of the model's functions."""
-    files = [vars(module) for module in users_modules()]
-    if model is not None:
-        # Code from a notebook or from the calling script arrives pickled, with globals that belong to no module.
-        files += [value.__globals__ for value in reachable_values(model) if is_user_function(value)]
-    return list({id(file): file for file in files}.values())
+def _globals_behind(value: Any) -> dict[str, Any] | None:
+    """The globals of the user's file that a function or a class comes from, or that a module is."""
+    # A function from a notebook arrives pickled, with globals that belong to no module.
+    if is_user_function(value):
+        return cast(dict[str, Any], value.__globals__)
+    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    return vars(module) if is_users_module(module) else None
+
+
+def _users_globals(values: list[Any]) -> list[dict[str, Any]]:
+    """List the globals of the user's files that these values come from, and of those that they import in turn."""
+    # The names in a function's code include the modules that its body imports.
+    names = [name for function in filter(is_user_function, values) for name in function.__code__.co_names]
+    waiting: list[Any] = [*values, *map(sys.modules.get, names)]
+    files: dict[int, dict[str, Any]] = {}
+    while waiting:
+        value = waiting.pop()
+        file = _globals_behind(value.__wrapped__ if is_users_cache(value) else value)
+        if file is not None and id(file) not in files:
+            files[id(file)] = file
+            waiting += file.values()
+    return list(files.values())
 
 
 def _with_contents(value: Any) -> Iterator[Any]:
@@ -36,17 +50,16 @@ def _with_contents(value: Any) -> Iterator[Any]:
 
 
 class SavedGlobals:
-    """The globals of the user's code, with its classes' attributes and the values that its functions carry."""
+    """The globals behind a model or a factory, with their classes' attributes and what their functions carry."""
 
-    def __init__(self, model: nn.Module | None = None) -> None:
-        files = _users_globals(model)
+    def __init__(self, holder: Callable[..., Any]) -> None:
+        held = list(reachable_values(holder))
+        held += {type(value) for value in held}
+        files = _users_globals(held)
         names = {file.get("__name__") for file in files}
         values = [value for file in files for value in file.values()]
-        layer_types = [] if model is None else map(type, model.modules())
         self._classes = {
-            each: dict(vars(each))
-            for each in [*values, *layer_types]
-            if isinstance(each, type) and each.__module__ in names
+            each: dict(vars(each)) for each in [*values, *held] if isinstance(each, type) and each.__module__ in names
         }
         values += [value for attributes in self._classes.values() for value in attributes.values()]
         values = [content for value in values for content in _with_contents(value)]

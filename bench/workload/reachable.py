@@ -240,9 +240,9 @@ def _sizes_by_address(arrays: Iterable[Any]) -> dict[int, int]:
     return sizes
 
 
-def reachable_values(module: nn.Module) -> Iterator[Any]:
-    """Yield all that a module holds: in its layers, in their containers and helper objects, and in users' globals."""
-    return _walk(module, _members_with_memory, seen={})
+def reachable_values(holder: Callable[..., Any]) -> Iterator[Any]:
+    """Yield all that a module or a function holds: in layers, containers and helper objects, and in users' globals."""
+    return _walk(holder, _members_with_memory, seen={})
 
 
 def other_array_bytes(call: Call) -> int:

@@ -18,18 +18,12 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from framecost.bench.host.user_code import CACHED_FUNCTION, is_users
+from framecost.bench.host.user_code import CACHED_FUNCTION, is_users_module
 from framecost.errors import InputError
 
 # A key is a module's name, a class's name or "" for the module itself, and an attribute's name. Its value is the
 # pickled attribute, and the `_code_fingerprint` of a function whose file may have been edited, or else None.
 State = dict[tuple[str, str, str], tuple[bytes, Any]]
-
-
-def _is_users_module(module: Any) -> bool:
-    """Whether a module comes from a file of the user's. cloudpickle sends what is in __main__ by value anyway."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and module.__name__ != "__main__" and is_users(Path(file))
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -93,7 +87,7 @@ def state_of(modules: set[str]) -> State:
     state: State = {}
     done: set[str] = set()
     # Pickling a module's values adds the modules that they need to `modules`, so this repeats until none is new.
-    while waiting := sorted(name for name in modules - done if _is_users_module(sys.modules.get(name))):
+    while waiting := sorted(name for name in modules - done if is_users_module(sys.modules.get(name))):
         done.update(waiting)
         for module in (sys.modules[name] for name in waiting):
             file = Path(vars(module)["__file__"])

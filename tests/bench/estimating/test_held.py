@@ -430,6 +430,19 @@ def test_the_most_frames_do_not_depend_on_the_lengths_that_the_search_tried(cach
     assert frames / 1.03 <= estimate.most_frames <= frames
 
 
+def test_a_cache_that_the_factory_fills_holds_no_earlier_size(own_case, caching_case):
+    caching_case("in_a_global")
+    model_file = importlib.import_module("caching_model")
+
+    def factory(frames):
+        model_file.in_a_global(frames)
+        return model_file.Net()
+
+    case = own_case(factory)
+    peaks = [replay_case(case.but(frames=frames)).peak.total() for frames in (9, 2)]
+    assert peaks[1] == pytest.approx(2 * (TABLE_FRAME + CLIP_FRAME), abs=4096)
+
+
 def test_a_notebooks_cache_holds_no_earlier_size(own_case, tmp_path):
     cell = {"__name__": "__main__"}
     exec(compile(CACHING_MODEL.format(source="in_a_global", device="cuda"), str(tmp_path / "cell.py"), "exec"), cell)
