@@ -21,7 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from framecost.bench.advice.python_clock import PythonClock
 from framecost.bench.advice.trace import AttentionLayer, StackFrame, Step, Trace, Value, substitute
-from framecost.bench.host.source_files import LIBRARY_PREFIXES, is_user_file, short_path
+from framecost.bench.host.source_files import LIBRARY_PREFIXES, short_path
+from framecost.bench.host.user_code import is_users_file
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.holdings import uncompiled
 from framecost.bench.workload.torch_patches import replacing_forwards, replacing_from_numpy, replacing_module_init
@@ -52,7 +53,7 @@ def location_in(stack: Sequence[StackFrame]) -> str:
     """The innermost line of the user's code in a stack, or the innermost line of all if none is the user's."""
     if not stack:
         return ""
-    user_frames = [frame for frame in stack if is_user_file(frame.file)]
+    user_frames = [frame for frame in stack if is_users_file(frame.file)]
     innermost = user_frames[-1] if user_frames else stack[-1]
     return f"{short_path(innermost.file)}:{innermost.line}"
 
@@ -61,7 +62,7 @@ def _followed_line(frame: FrameType) -> str | None:
     """The frame's FILE:LINE if its code is the user's, or a model of ours. A library's time goes to its caller."""
     file = frame.f_code.co_filename
     module = f"{frame.f_globals.get('__name__')}."
-    if module.startswith(LIBRARY_PREFIXES) or not (module.startswith("framecost.models.") or is_user_file(file)):
+    if module.startswith(LIBRARY_PREFIXES) or not (module.startswith("framecost.models.") or is_users_file(file)):
         return None
     return f"{short_path(file)}:{frame.f_lineno}"
 
@@ -146,7 +147,7 @@ class _Recorder(TorchFunctionMode):
         if not built:
             return called_at, None
         # A line of the user's code is more useful than the line at which a library built the layer.
-        if not is_user_file(built[0].file) and any(is_user_file(frame.file) for frame in stack):
+        if not is_users_file(built[0].file) and any(is_users_file(frame.file) for frame in stack):
             return called_at, None
         built_at = location_in(built)
         # All the layers of a container such as nn.Sequential are called from one line. So a step in such a layer is

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from framecost.bench.host.source_files import LIBRARY_PREFIXES, is_user_file, short_path
+from framecost.bench.host.source_files import LIBRARY_PREFIXES, short_path
+from framecost.bench.host.user_code import is_users_file
 
 
 class SourceLine(NamedTuple):
@@ -50,7 +51,7 @@ class SiteFinder:
             if not f"{frame.f_globals.get('__name__')}.".startswith(LIBRARY_PREFIXES):
                 lines.append(SourceLine(frame.f_code.co_filename, frame.f_lineno))
             frame = frame.f_back
-        return tuple([line for line in lines if is_user_file(line.file)] or lines)
+        return tuple([line for line in lines if is_users_file(line.file)] or lines)
 
     def _note_node(self, number: int, site: Site) -> None:
         # An operator that changes a view gets further nodes after it has run, so skipped numbers belong to the last.

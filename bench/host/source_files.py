@@ -3,15 +3,10 @@
 from functools import cache
 from pathlib import Path
 
-from framecost.bench.host.user_code import is_users, package_folder
+from framecost.bench.host.user_code import is_users_file, package_folder
 
 # Code in these packages is not the model's, so no cost is ever put down to a line of it.
 LIBRARY_PREFIXES = ("torch.", "einops.", "framecost.bench.", "importlib.", "contextlib.", "functools.")
-
-
-@cache
-def is_user_file(file: str) -> bool:
-    return is_users(Path(file))
 
 
 @cache
@@ -20,5 +15,5 @@ def short_path(file: str) -> str:
     path = Path(file)
     if "site-packages" in path.parts:
         return Path(*path.parts[path.parts.index("site-packages") + 1 :]).as_posix()
-    root = Path.cwd() if is_user_file(file) else package_folder().parent
+    root = Path.cwd() if is_users_file(file) else package_folder().parent
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name

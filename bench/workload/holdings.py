@@ -93,9 +93,9 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
         )
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
         raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
-    # A frozen TorchScript module has no `training` flag.
-    saved_modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
     layers = list(module.modules())
+    # A frozen TorchScript module has no `training` flag.
+    saved_modes = [(layer, layer.training) for layer in layers if hasattr(layer, "training")]
     saved_containers = SavedContainers([vars(layer) for layer in layers], skipped=layers)
     # Assigning to `tensor.data`, as `module.to` does, points a tensor at other memory. `saved_data` undoes it.
     saved_data = [(tensor, tensor.data) for tensor in tensors_of(module) if not is_wrapper(tensor)]

@@ -195,8 +195,8 @@ def _named_globals(function: FunctionType) -> list[Any]:
             seen_modules.add(value)
             file = vars(value).get("__file__")
             # A package without a file is a folder that has no __init__.py.
-            is_users_module = "__path__" in vars(value) if file is None else is_users_file(file)
-            if is_users_module:
+            is_followed = "__path__" in vars(value) if file is None else is_users_file(file)
+            if is_followed:
                 values += [vars(value).get(name) for name in names]
     return values
 
